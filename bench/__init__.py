@@ -1,0 +1,1 @@
+"""fastnn beside its peers. `python -m bench --help` tells how to run it."""

@@ -1,0 +1,94 @@
+"""Runs rows of the benchmark: one library at a time, each in its own process, taking turns."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import fastnn as nn
+from bench import machine, report
+from bench.rows import ROWS
+
+
+def environment(tuned_malloc=True):
+    """The same for every side: thread count, instruction set, allocator, and no calls home."""
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(("OPENBLAS_", "MALLOC_"))}
+    variables |= {
+        "OMP_NUM_THREADS": str(nn.get_num_threads()),
+        "TF_NUM_INTRAOP_THREADS": str(nn.get_num_threads()),
+        "TF_CPP_MIN_LOG_LEVEL": "3",
+        "NO_ALBUMENTATIONS_UPDATE": "1",
+        "ORT_DISABLE_TELEMETRY": "1",
+    }
+    if tuned_malloc:
+        variables |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
+    if nn.cpu_target() == "avx2":
+        variables |= {
+            "ATEN_CPU_CAPABILITY": "avx2",
+            "ONEDNN_MAX_CPU_ISA": "AVX2",
+            "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+            "OPENBLAS_CORETYPE": "Haswell",
+        }
+    return variables
+
+
+def measure(row, library, options):
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result.json")
+        case = f"{Path(__file__).with_name('test_rows.py')}::test_row[{row.name}-{library}]"
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:hypothesispytest", case]
+        command += [f"--benchmark-json={result}", f"--benchmark-max-time={options.seconds}"]
+        command += ["--benchmark-min-rounds=3"]
+        variables = environment(not options.default_malloc)
+        run = subprocess.run(command, env=variables, capture_output=True, text=True)
+        if run.returncode:
+            sys.exit(f"{row.name} failed for {library}:\n{run.stdout}{run.stderr}")
+        return json.loads(result.read_text())["benchmarks"][0]["extra_info"]
+
+
+def run_row(row, options):
+    """Each library's median figure. Peers that are clearly not the fastest get one round."""
+    wanted = options.libraries or row.libraries
+    libraries = [name for name in row.libraries if name == "fastnn" or name in wanted]
+    figures = {library: [] for library in libraries}
+    for _ in range(1 if row.memory else options.rounds):
+        for library in libraries:
+            result = measure(row, library, options)
+            if library == "fastnn":
+                ours = np.array(result["answer"])
+            elif np.abs(result["answer"] - ours).max() > row.tolerance * np.abs(ours).max():
+                sys.exit(f"{row.name}: {library} gives {result['answer'][:4]}, not {ours[:4]}")
+            figures[library].append(result["figure"])
+        best = min((min(figures[peer]) for peer in libraries[1:]), default=0)
+        libraries[1:] = [peer for peer in libraries[1:] if min(figures[peer]) < 1.2 * best]
+    return {library: statistics.median(values) for library, values in figures.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
+    parser.add_argument("rows", nargs="*", help=f"of {' '.join(ROWS)}; by default, all")
+    parser.add_argument("--libraries", nargs="+", help="only these peers")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=1, help="for a library in a round")
+    parser.add_argument("--default-malloc", action="store_true", help="leave malloc's settings")
+    parser.add_argument("--write", action="store_true", help="rewrite the performance page")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(ROWS):
+        parser.error(f"there is no row {unknown.pop()}")
+    limits, results = machine.describe(), {}
+    print(report.hardware(limits), report.HEADER, sep="\n\n", flush=True)
+    for name in options.rows or ROWS:
+        results[name] = run_row(ROWS[name], options)
+        print(report.line(ROWS[name], results[name], limits), flush=True)
+    if options.write:
+        report.write(results, limits)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Translations of fastnn nets into other libraries, with the same weights."""

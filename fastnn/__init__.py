@@ -1,0 +1,81 @@
+"""Train and run neural nets on CPUs, fast."""
+
+import importlib
+from types import ModuleType
+
+from fastnn._seeding import seed
+from fastnn._target import cpu_target
+from fastnn.callbacks import Callback, EarlyStopping
+from fastnn.costs import CategoricalCrossEntropyCost, CrossEntropyCost, ErrorCost, SquareCost
+from fastnn.layers.activation import Dropout, L2Normalize, ReLU, Sigmoid, Softmax, Tanh
+from fastnn.layers.conv import Conv2D, DepthwiseConv2D, SeparableConv2D
+from fastnn.layers.dense import Dense
+from fastnn.layers.norm import BatchNorm
+from fastnn.layers.pool import AvgPool2D, GlobalAvgPool2D, MaxPool2D
+from fastnn.layers.shape import Add, Concatenate, Flatten, Patches, Reshape
+from fastnn.models import CNN, Perceptron
+from fastnn.nets import AbstractNet, MultiLayerNet, ParallelNet, Residual
+from fastnn.optim import SGD, Adam
+from fastnn.runtime import get_num_threads, release_memory, set_num_threads
+from fastnn.schedules import Cosine, OneCycle, Steps
+from fastnn.training import NotFiniteError, evaluate, predict, train
+from fastnn.xception import XceptionNet
+
+__version__ = "0.1.0"
+__all__ = [
+    "CNN",
+    "SGD",
+    "AbstractNet",
+    "Adam",
+    "Add",
+    "AvgPool2D",
+    "BatchNorm",
+    "Callback",
+    "CategoricalCrossEntropyCost",
+    "Concatenate",
+    "Conv2D",
+    "Cosine",
+    "CrossEntropyCost",
+    "Dense",
+    "DepthwiseConv2D",
+    "Dropout",
+    "EarlyStopping",
+    "ErrorCost",
+    "Flatten",
+    "GlobalAvgPool2D",
+    "L2Normalize",
+    "MaxPool2D",
+    "MultiLayerNet",
+    "NotFiniteError",
+    "OneCycle",
+    "ParallelNet",
+    "Patches",
+    "Perceptron",
+    "ReLU",
+    "Reshape",
+    "Residual",
+    "SeparableConv2D",
+    "Sigmoid",
+    "Softmax",
+    "SquareCost",
+    "Steps",
+    "Tanh",
+    "XceptionNet",
+    "cpu_target",
+    "evaluate",
+    "get_num_threads",
+    "predict",
+    "release_memory",
+    "seed",
+    "set_num_threads",
+    "train",
+]
+
+_ON_DEMAND = ("data", "testing")
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Makes `fastnn.data` and the like work without an import of their own."""
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'fastnn' has no attribute {name!r}")
+    return importlib.import_module(f"fastnn.{name}")

@@ -1,0 +1,214 @@
+"""The matrix product under every layer: one register tile, and the loops that keep it fed.
+
+A product runs on one thread; callers cut their work into blocks that fit L2. Its left operand is
+read through offset tables, so a transposed matrix or an image's patches need no copy. Each element
+is summed in an order that depends only on the depth.
+"""
+
+from fastnn._kernels.parallel cimport Job
+from fastnn._kernels.simd cimport (
+    LANES,
+    PANEL,
+    TILE_ROWS,
+    TILE_VECTORS,
+    ceil_div,
+    load,
+    load_some,
+    prefetch,
+    splat,
+    store,
+    store_some,
+    transpose,
+    vec,
+)
+
+cdef enum:
+    DEPTH_BLOCK = 256  # most rows of a panel that are used at a time
+    CACHE_LINE = 16  # floats
+
+cdef struct Tile:
+    const float* a[TILE_ROWS]
+    float* c[TILE_ROWS]
+    const Py_ssize_t* a_offsets  # (depth,)
+    const float* b
+    const float* bias
+    const float* fetch  # prefetched, `fetch_step` floats further at each step
+    Py_ssize_t depth, columns, b_step, fetch_step
+    bint accumulate
+
+
+cdef inline void tile_of_size(const Tile* tile, int rows, int vectors) noexcept nogil:
+    """With constant `rows` and `vectors`, the sums live in registers."""
+    cdef vec sums[TILE_ROWS][TILE_VECTORS]
+    cdef vec weights[TILE_VECTORS]
+    cdef vec value
+    cdef const float* b = tile.b
+    cdef const float* fetch = tile.fetch
+    cdef float* c[TILE_ROWS]
+    cdef Py_ssize_t k, left, columns = tile.columns
+    cdef int i, j
+    for i in range(rows):
+        for j in range(vectors):
+            sums[i][j] = splat(0)
+    for k in range(tile.depth):
+        for j in range(vectors):
+            weights[j] = load(b + j * LANES)
+        for i in range(rows):
+            value = splat(tile.a[i][tile.a_offsets[k]])
+            for j in range(vectors):
+                sums[i][j] = sums[i][j] + value * weights[j]
+        prefetch(fetch)
+        fetch += tile.fetch_step
+        b += tile.b_step
+    for i in range(rows):
+        c[i] = tile.c[i]
+    if tile.bias:
+        for j in range(vectors):
+            value = load_some(tile.bias + j * LANES, columns - j * LANES)
+            for i in range(rows):
+                sums[i][j] = sums[i][j] + value
+    if tile.accumulate:
+        for i in range(rows):
+            for j in range(vectors):
+                left = columns - j * LANES if j == vectors - 1 else LANES
+                sums[i][j] = sums[i][j] + load_some(c[i] + j * LANES, left)
+    for i in range(rows):
+        for j in range(vectors):
+            left = columns - j * LANES if j == vectors - 1 else LANES
+            store_some(c[i] + j * LANES, sums[i][j], left)
+
+
+cdef inline void tile_of_rows(const Tile* tile, int rows) noexcept nogil:
+    if tile.columns > (TILE_VECTORS - 1) * LANES:
+        tile_of_size(tile, rows, TILE_VECTORS)
+    elif tile.columns <= LANES:
+        tile_of_size(tile, rows, 1)
+    elif TILE_VECTORS > 2:
+        if tile.columns <= 2 * LANES:
+            tile_of_size(tile, rows, 2)
+        else:
+            tile_of_size(tile, rows, 3)
+
+
+cdef void run_tile(const Tile* tile, Py_ssize_t rows) noexcept nogil:
+    if rows == TILE_ROWS:
+        tile_of_rows(tile, TILE_ROWS)
+    elif rows == 5:
+        tile_of_rows(tile, 5)
+    elif rows == 4:
+        tile_of_rows(tile, 4)
+    elif rows == 3:
+        tile_of_rows(tile, 3)
+    elif rows == 2:
+        tile_of_rows(tile, 2)
+    else:
+        tile_of_rows(tile, 1)
+
+
+cdef inline bint fetch_from(Lookahead* ahead, Tile* tile) noexcept nogil:
+    """Gives the tile the next piece of `ahead` to prefetch, if any is left."""
+    if not ahead or not ahead.count:
+        return False
+    cdef int last = ahead.count - 1
+    tile.fetch = ahead.starts[last]
+    ahead.starts[last] += tile.depth * tile.fetch_step
+    ahead.count -= ahead.starts[last] >= ahead.ends[last]
+    return True
+
+
+cdef inline void sweep_rows(const Product* product, Tile* tile, Py_ssize_t column) noexcept nogil:
+    """Runs one block of one panel down all the rows."""
+    cdef Py_ssize_t i, rows, row = 0
+    cdef Lookahead next_block
+    next_block.count = 0
+    if product.b.cold:
+        expect(&next_block, tile.b + tile.depth * tile.b_step, tile.depth * tile.b_step)
+    while row < product.rows:
+        rows = product.rows - row
+        rows = 4 if TILE_ROWS < rows <= 8 else min(rows, TILE_ROWS)  # 1 or 2 rows would be slow
+        for i in range(rows):
+            tile.a[i] = product.a.data + offset(product.a.rows, row + i)
+            tile.c[i] = product.c.data + offset(product.c.rows, row + i) + column
+            if tile.accumulate:
+                prefetch(tile.c[i])
+        tile.fetch_step = CACHE_LINE * TILE_VECTORS // 4
+        if not (fetch_from(&next_block, tile) or fetch_from(product.ahead, tile)):
+            tile.fetch, tile.fetch_step = tile.b, 0
+        run_tile(tile, rows)
+        row += rows
+
+
+cdef void multiply(const Product* product) noexcept nogil:
+    cdef Py_ssize_t[DEPTH_BLOCK] offsets
+    cdef Py_ssize_t blocks = ceil_div(product.depth, DEPTH_BLOCK)
+    cdef Py_ssize_t panel, block, column, first, k
+    cdef Tile tile
+    tile.b_step = product.b.row_step
+    for panel in range(ceil_div(product.columns, PANEL)):
+        column = panel * PANEL
+        tile.columns = min(product.columns - column, PANEL)
+        for block in range(blocks):
+            first = product.depth * block // blocks
+            tile.depth = product.depth * (block + 1) // blocks - first
+            if product.a.columns.table:
+                tile.a_offsets = product.a.columns.table + first
+            elif blocks > 1 or panel == 0:
+                for k in range(tile.depth):
+                    offsets[k] = (first + k) * product.a.columns.step
+                tile.a_offsets = offsets
+            tile.b = product.b.data + panel * product.b.panel_step + first * tile.b_step
+            tile.bias = product.bias + column if product.bias and block == 0 else NULL
+            tile.accumulate = product.accumulate or block > 0
+            sweep_rows(product, &tile, column)
+
+
+cdef void pack_panel(
+    Matrix source, Py_ssize_t depth, Py_ssize_t columns, float* target, Py_ssize_t panel
+) noexcept nogil:
+    cdef Panels layout = packed(target, depth, columns)
+    cdef Py_ssize_t first = panel * PANEL, count = min(columns - first, PANEL)
+    cdef Py_ssize_t i, j, k
+    cdef vec square[LANES]
+    cdef const float* start
+    target += panel * layout.panel_step
+    if source.columns.step == 1:
+        for k in range(depth):
+            start = source.data + offset(source.rows, k) + first
+            for j from 0 <= j < count by LANES:
+                store(target + k * layout.row_step + j, load_some(start + j, count - j))
+        return
+    for j from 0 <= j < count by LANES:
+        for k from 0 <= k < depth by LANES:
+            for i in range(LANES):
+                square[i] = splat(0)
+                if j + i < count:
+                    start = source.data + offset(source.columns, first + j + i)
+                    square[i] = load_some(start + k, depth - k)
+            transpose(square)
+            for i in range(LANES):
+                if k + i < depth:
+                    store(target + (k + i) * layout.row_step + j, square[i])
+
+
+cdef void pack(Matrix source, Py_ssize_t depth, Py_ssize_t columns, float* target) noexcept nogil:
+    """Lays out `source` (depth, columns), one of whose axes has a step of 1, panel by panel."""
+    cdef Py_ssize_t panel
+    for panel in range(ceil_div(columns, PANEL)):
+        pack_panel(source, depth, columns, target, panel)
+
+
+cdef class Packing(Job):
+    cdef Matrix source
+    cdef Py_ssize_t depth, columns
+    cdef float* target
+
+    cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
+        pack_panel(self.source, self.depth, self.columns, self.target, item)
+
+
+cdef int pack_in_parallel(
+    Matrix source, Py_ssize_t depth, Py_ssize_t columns, float* target
+) except -1:
+    cdef Packing job = Packing.__new__(Packing)
+    job.source, job.depth, job.columns, job.target = source, depth, columns, target
+    return job.run(ceil_div(columns, PANEL), depth * columns / 4.0)

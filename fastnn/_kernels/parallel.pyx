@@ -1,0 +1,136 @@
+"""The one parallel loop. Every kernel is a `Job` that it runs."""
+
+import os
+
+from cython.parallel cimport parallel
+from libc.stdint cimport uint64_t
+from numpy cimport ndarray
+
+from fastnn._kernels.memory cimport data_of, empty
+from fastnn._kernels.simd cimport round_up
+
+from fastnn._cores import default_threads
+
+cdef extern from "simd.h" nogil:
+    bint HAS_OPENMP
+    uint64_t FLUSH_TO_ZERO
+    uint64_t float_mode()
+    void set_float_mode(uint64_t mode)
+    int omp_get_max_threads()
+    int omp_get_num_threads()
+    int omp_get_thread_num()
+    void stop_workers()
+    Py_ssize_t take_ticket(Py_ssize_t* counter)
+
+cdef enum:
+    MOST_THREADS = 1024
+    WORTH_SHARING = 12000  # cycles; starting and joining a team costs about 2,000
+    LINE = 16  # counters that keep two threads' counters on different pairs of cache lines
+    NEIGHBOURS = 4  # how many threads' shares a thread works on, its own first
+
+has_openmp = HAS_OPENMP
+most_threads = MOST_THREADS
+
+cdef int chosen = 0  # 0 until it is set or first needed
+cdef int limit_at_import = omp_get_max_threads()
+cdef int limit_when_chosen = limit_at_import
+cdef list spare_scratch = []  # one array for each Python thread that has been in a kernel at once
+
+
+def choose_threads(int count):
+    global chosen, limit_when_chosen
+    chosen = count
+    limit_when_chosen = omp_get_max_threads()
+
+
+cpdef int thread_count() except -1:
+    """The chosen count, or less if OpenMP's own limit has been lowered since (by threadpoolctl)."""
+    global chosen
+    if not HAS_OPENMP:
+        return 1
+    if not chosen:
+        chosen = min(default_threads()[0], MOST_THREADS)
+    cdef int limit = omp_get_max_threads()
+    return chosen if limit == limit_at_import or limit == limit_when_chosen else min(chosen, limit)
+
+
+cdef int threads_for(double cycles) except -1:
+    # All or one: libgomp ends the threads that a smaller team leaves out.
+    return thread_count() if cycles > WORTH_SHARING else 1
+
+
+cdef class Job:
+    """Independent work items. A subclass holds the operands and overrides `work`."""
+
+    cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
+        pass
+
+    cdef int run(self, Py_ssize_t items, double cycles, Py_ssize_t scratch_size=0) except -1:
+        """Does every item without the GIL. `cycles` is a rough cost of them all on one core.
+
+        Each thread has `scratch_size` aligned floats, which last from item to item. The first
+        starts as 0, so that an item can tell what an earlier one left there.
+        """
+        cdef int threads = threads_for(cycles) if items > 1 else 1
+        if not scratch_size:
+            with nogil:
+                self.share(items, threads, NULL, 0)
+            return 0
+        cdef ndarray scratch = spare_scratch.pop() if spare_scratch else None
+        if scratch is None or scratch.shape[0] < threads or scratch.shape[1] < scratch_size:
+            scratch = empty((thread_count(), round_up(scratch_size, 1024)))
+        cdef float* start = data_of(scratch)
+        cdef Py_ssize_t step = scratch.shape[1]
+        with nogil:
+            self.share(items, threads, start, step)
+        spare_scratch.append(scratch)
+        return 0
+
+    cdef void share(
+        self, Py_ssize_t items, int threads, float* scratch, Py_ssize_t scratch_step
+    ) noexcept nogil:
+        """`run` for a caller that has no GIL and brings its own scratch."""
+        cdef Py_ssize_t[MOST_THREADS * LINE] taken
+        cdef int thread, other
+        for other in range(threads):
+            taken[other * LINE] = 0
+        if threads == 1:
+            work_on_shares(self, items, taken, 0, 1, scratch)
+            return
+        with parallel(num_threads=threads):
+            thread = omp_get_thread_num()
+            work_on_shares(
+                self, items, taken, thread, omp_get_num_threads(), scratch + thread * scratch_step
+            )
+
+
+cdef void work_on_shares(
+    Job job, Py_ssize_t items, Py_ssize_t* taken, int thread, int threads, float* scratch
+) noexcept nogil:
+    """A thread starts on its own run of items, whose data the last kernel left in its cache, and
+    then helps its neighbours. Subnormal numbers, which are very slow, count as 0 meanwhile."""
+    cdef uint64_t mode = float_mode()
+    cdef Py_ssize_t item, owner, turn
+    set_float_mode(mode | FLUSH_TO_ZERO)
+    if scratch:
+        scratch[0] = 0
+    for turn in range(min(threads, NEIGHBOURS) if items > threads else 1):
+        owner = (thread + turn) % threads
+        while True:
+            item = items * owner // threads + take_ticket(&taken[owner * LINE])
+            if item >= items * (owner + 1) // threads:
+                break
+            job.work(item, scratch)
+    set_float_mode(mode)
+
+
+def release_scratch():
+    spare_scratch.clear()
+
+
+def _stop_workers():
+    stop_workers()
+
+
+# A forked child has none of the parent's workers, and libgomp would wait for them for ever.
+os.register_at_fork(before=_stop_workers)

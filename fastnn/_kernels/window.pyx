@@ -1,0 +1,126 @@
+"""What all operations on a sliding window have in common: their geometry, and staging the input.
+
+An operation computes one strip of output rows from a padded copy of the input rows under it, the
+window, which stays in cache. passes.pyx runs the strips.
+"""
+
+cimport cython
+from numpy cimport ndarray
+
+from fastnn._kernels.memory cimport floats
+from fastnn._kernels.operand cimport Span, padded, read
+from fastnn._kernels.simd cimport LANES, round_up, splat, store
+
+cdef enum:
+    STRIP_FLOATS = 32768  # a strip's input and output together; several such buffers must fit L2
+    CHANNEL_BLOCK = 128  # three lines of a window this wide fit L1
+
+
+@cython.final
+cdef class Weights:
+    """An operation's weights, with the copy that its forward product reads."""
+
+    def __init__(self, WindowOp op not None, spatial=None, mixing=None, bias=None):
+        if (spatial is None) != (not op.spatial_size) or (mixing is None) != (not op.mixing_size):
+            raise ValueError("these are not the kinds of weights that the operation has")
+        floats(spatial, op.spatial_size)
+        floats(bias, op.filters)
+        self.spatial, self.mixing, self.bias = spatial, mixing, bias
+        if mixing is not None:
+            self.packed = op.pack_mixing(floats(mixing, op.mixing_size))
+
+
+cdef Axis axis_of(geometry, int index) except *:
+    cdef Axis axis
+    axis.size, axis.out = geometry.size[index], geometry.out[index]
+    axis.kernel, axis.stride = geometry.kernel[index], geometry.stride[index]
+    axis.dilation, axis.before = geometry.dilation[index], geometry.padding[index][0]
+    # Windows reach the last input, even if no output uses it: its gradient must be written.
+    axis.extra = max(
+        (axis.kernel - 1) * axis.dilation + 1 - axis.stride,
+        axis.before + axis.size - axis.out * axis.stride,
+        0,
+    )
+    return axis
+
+
+cdef inline void fill(float* target, Py_ssize_t count, float value) noexcept nogil:
+    cdef Py_ssize_t i
+    for i from 0 <= i < count by LANES:
+        store(target + i, splat(value))
+
+
+cdef class WindowOp:
+    """The base of the operations. As it stands, it is the identity on a 1x1 window, which serves
+    to apply an operand's pending operations."""
+
+    def __init__(self, geometry, channels, filters, in_shape, out_shape):
+        self.down, self.across = axis_of(geometry, 0), axis_of(geometry, 1)
+        self.channels, self.filters = channels, filters
+        self.in_shape, self.out_shape = in_shape, out_shape
+        self.taps = self.down.kernel * self.across.kernel
+        self.tile = 1
+        self.forward_block = self.backward_block = CHANNEL_BLOCK
+        cdef Py_ssize_t inputs = self.down.stride * self.across.stride
+        cdef Py_ssize_t per_pixel = padded(min(channels, CHANNEL_BLOCK)) * (inputs + 1)
+        self.forward_pixels = self.backward_pixels = max(STRIP_FLOATS // per_pixel, 1)
+        self.least_pixels = 8
+
+    cdef ndarray pack_mixing(self, const float* mixing):
+        """The mixing weights as `forward_strip` wants them."""
+        return None
+
+    cdef void size_work(self, Plan* plan) noexcept:
+        """Sets `plan.work_sizes`."""
+
+    cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
+        """Writes the strip's span of `plan.out`."""
+        read(&plan.x, strip.span, output_of(self, plan, strip), self.filters)
+
+    cdef void begin_block(self, const Plan* plan, Strip* strip) noexcept nogil:
+        """Going back, prepares scratch that holds for all strips of one block of channels."""
+
+    cdef void backward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
+        """From `strip.err`, adds to the weights' gradients and writes `strip.err_window`."""
+        strip.err_window = strip.err
+
+    cdef void end_item(self, const Plan* plan, Strip* strip) noexcept nogil:
+        """Going back, follows a work item's last strip."""
+
+    cdef bint is_contiguous(self, const Plan* plan) noexcept nogil:
+        """Whether every window is a plain run of input pixels."""
+        return (
+            not self.down.before
+            and not self.across.before
+            and plan.width == self.across.size
+            and round_up(self.down.out, self.tile) * self.down.stride + self.down.extra
+            == self.down.size
+        )
+
+    cdef void stage(
+        self, const Plan* plan, Strip* strip, Py_ssize_t channel, Py_ssize_t channels
+    ) noexcept nogil:
+        """Fills `strip.window` with a block of the input's channels."""
+        cdef Axis down = self.down, across = self.across
+        cdef Py_ssize_t lines = round_up(strip.rows, self.tile) * down.stride + down.extra
+        cdef Py_ssize_t top = strip.row * down.stride - down.before
+        cdef Py_ssize_t line_size = plan.width * plan.pitch
+        cdef Py_ssize_t left = across.before * plan.pitch, right = left + across.size * plan.pitch
+        cdef Span span = Span(0, across.size, channel, channels)
+        cdef Py_ssize_t image, line, step = down.stride if down.kernel == 1 else 1  # lines in use
+        cdef float* target
+        if self.is_contiguous(plan):
+            span.pixel = (strip.image * down.size + top) * across.size
+            span.pixels *= strip.images * lines
+            read(&plan.x, span, strip.window, plan.pitch)
+            return
+        for image in range(strip.images):
+            for line from 0 <= line < lines by step:
+                target = strip.window + (image * plan.lines + line) * line_size
+                if 0 <= top + line < down.size:
+                    span.pixel = ((strip.image + image) * down.size + top + line) * across.size
+                    fill(target, left, self.padding_value)
+                    read(&plan.x, span, target + left, plan.pitch)
+                    fill(target + right, line_size - right, self.padding_value)
+                else:
+                    fill(target, line_size, self.padding_value)

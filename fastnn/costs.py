@@ -1,0 +1,227 @@
+"""Costs: how wrong an output is, and its derivative."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from fastnn._arrays import as_floats, as_numbers
+from fastnn._kernels import rowwise
+from fastnn._kernels.elementwise import Function, apply
+from fastnn._options import fraction
+from fastnn._types import AnyArray, Array, Shape
+
+TINY = np.float32(1e-12)  # stands in for a probability of 0, so that logarithms stay finite
+SLACK = 0.01  # by which probabilities may miss a sum of 1
+
+
+class ErrorCost(ABC):
+    """A cost. Define `compute_each` and `gradient`, and it works in `train`."""
+
+    @abstractmethod
+    def compute_each(self, out: Any, y: Any) -> Array:
+        """One cost for each sample."""
+
+    @abstractmethod
+    def gradient(self, out: Any, y: Any) -> Any:
+        """The derivative of `compute` by `out`, shaped as `out`."""
+
+    def compute(self, out: Any, y: Any) -> float:
+        """The mean cost."""
+        costs = np.asarray(self.compute_each(out, y))
+        if not costs.size:
+            raise ValueError("out has no samples, so it has no mean cost")
+        return float(costs.mean(dtype=float))
+
+    def check_targets(self, outsize: Shape, y: Any) -> None:  # noqa: B027
+        """Raises if `y` does not suit outputs of this size. `train` asks before its first step."""
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({options})"
+
+
+def as_output(out: Any) -> Array:
+    array = as_floats(out, "out")
+    if array.ndim == 0:
+        raise ValueError(f"out must have one entry or row for each sample; got the number {out}")
+    return array
+
+
+def as_targets(y: Any, shape: Shape) -> Array:
+    """Targets never broadcast, but (N,) and (N, 1) are one thing, as are grey images with and
+    without their channel axis."""
+    targets = as_floats(y, "y")
+    if shape not in (targets.shape, (*targets.shape, 1)) and targets.shape != (*shape, 1):
+        raise ValueError(f"y must have the output's shape, {shape}; got {targets.shape}")
+    return targets.reshape(shape)
+
+
+def sum_each(values: AnyArray) -> Array:
+    """Sums over all axes but the samples'."""
+    return as_floats(values.sum(axis=tuple(range(1, values.ndim))), "costs")
+
+
+def _outside_unit_range(values: AnyArray) -> str:
+    """Names a value below 0 or above 1, if there is one."""
+    outside = values[(values < 0) | (values > 1)]
+    return f"{outside[0]:g}" if outside.size else ""
+
+
+def _check_probabilities(out: Array, cost: ErrorCost, layer: str) -> None:
+    if value := _outside_unit_range(out):
+        raise ValueError(
+            f"{type(cost).__name__} takes probabilities, but out holds {value}: "
+            f"end the net with {layer}()"
+        )
+
+
+def _check_unit_targets(targets: Array) -> None:
+    if targets.size and not 0 <= targets.min() <= targets.max() <= 1:
+        raise ValueError(f"y must lie in 0..1; it holds {_outside_unit_range(targets) or 'nan'}")
+
+
+def _as_class_weights(weights: Any) -> Array | None:
+    if weights is None:
+        return None
+    array = as_floats(weights, "class_weights").copy()
+    if array.ndim != 1 or not (np.isfinite(array) & (array >= 0)).all():
+        raise ValueError(f"class_weights must list a number >= 0 for each class; got {weights!r}")
+    return array
+
+
+class SquareCost(ErrorCost):
+    """The sum of `(out - y)**2`."""
+
+    def compute_each(self, out: Any, y: Any) -> Array:
+        out = as_output(out)
+        return sum_each(np.square(out - as_targets(y, out.shape)))
+
+    def gradient(self, out: Any, y: Any) -> Any:
+        out = as_output(out)
+        return (out - as_targets(y, out.shape)) * np.float32(2 / max(len(out), 1))
+
+    def check_targets(self, outsize: Shape, y: Any) -> None:
+        if not np.isfinite(as_targets(y, (len(y), *outsize))).all():
+            raise ValueError("y must be finite; it holds NaN or infinity")
+
+
+class CrossEntropyCost(ErrorCost):
+    """The sum over units of `-y * log(out) - (1 - y) * log(1 - out)`, for probabilities `out`.
+
+    `class_weights` is (weight of 0, weight of 1), and multiplies the two terms.
+    """
+
+    def __init__(self, class_weights: Any = None) -> None:
+        self.class_weights = _as_class_weights(class_weights)
+        if self.class_weights is not None and len(self.class_weights) != 2:
+            raise ValueError(f"class_weights must be (for 0, for 1); got {class_weights!r}")
+
+    def compute_each(self, out: Any, y: Any) -> Array:
+        on, off, p_on, p_off = self._terms(out, y)
+        return sum_each(-on * np.log(p_on) - off * np.log(p_off))
+
+    def gradient(self, out: Any, y: Any) -> Any:
+        on, off, p_on, p_off = self._terms(out, y)
+        return (off / p_off - on / p_on) / np.float32(max(len(on), 1))
+
+    def check_targets(self, outsize: Shape, y: Any) -> None:
+        self._weighted(y, (len(y), *outsize))
+
+    def _weighted(self, y: Any, shape: Shape) -> tuple[AnyArray, AnyArray]:
+        """How much each unit should be on, and off."""
+        targets = as_targets(y, shape)
+        _check_unit_targets(targets)
+        if self.class_weights is None:
+            return targets, 1 - targets
+        return targets * self.class_weights[1], (1 - targets) * self.class_weights[0]
+
+    def _terms(self, out: Any, y: Any) -> tuple[AnyArray, ...]:
+        out = as_output(out)
+        _check_probabilities(out, self, "Sigmoid")
+        return *self._weighted(y, out.shape), np.maximum(out, TINY), np.maximum(1 - out, TINY)
+
+    def _from_logits(self, logits: Array, y: Any) -> tuple[float, Array]:
+        """The mean cost of sigmoid(logits) and its gradient by them, exact however large."""
+        on, off = self._weighted(y, logits.shape)
+        with np.errstate(invalid="ignore", under="ignore"):  # `train` reports what is not finite
+            soft = np.log1p(np.exp(-np.abs(logits)))
+            costs = on * (soft - np.minimum(logits, 0)) + off * (soft + np.maximum(logits, 0))
+        gradient = off * apply(Function.SIGMOID, logits) - on * apply(Function.SIGMOID, -logits)
+        return float(costs.sum(dtype=float)) / len(logits), as_output(gradient / len(logits))
+
+
+class CategoricalCrossEntropyCost(ErrorCost):
+    """`-sum(y * log(out))`, for probabilities `out` along the last axis.
+
+    `y` holds class numbers or rows of probabilities. `label_smoothing` spreads that share of each
+    row evenly over the classes. `class_weights`, one for each class, multiplies its terms.
+    """
+
+    def __init__(self, label_smoothing: float = 0, class_weights: Any = None) -> None:
+        self.label_smoothing = fraction("label_smoothing", label_smoothing)
+        self.class_weights = _as_class_weights(class_weights)
+
+    def compute_each(self, out: Any, y: Any) -> Array:
+        rows, probabilities = self._terms(out, y)
+        return sum_each(-rows * np.log(probabilities))
+
+    def gradient(self, out: Any, y: Any) -> Any:
+        rows, probabilities = self._terms(out, y)
+        return rows / probabilities / np.float32(-max(len(rows), 1))
+
+    def check_targets(self, outsize: Shape, y: Any) -> None:
+        self._weighted(y, (len(y), *outsize))
+
+    def _weighted(self, y: Any, shape: Shape) -> Array:
+        rows, classes = class_rows(y, shape), shape[-1]
+        if self.label_smoothing:
+            rows = rows * np.float32(1 - self.label_smoothing)
+            rows += self.label_smoothing / classes
+        if self.class_weights is None:
+            return rows
+        if len(self.class_weights) != classes:
+            given = len(self.class_weights)
+            raise ValueError(f"class_weights has {given} entries, but there are {classes} classes")
+        return rows * self.class_weights
+
+    def _terms(self, out: Any, y: Any) -> tuple[AnyArray, AnyArray]:
+        out = as_output(out)
+        _check_probabilities(out, self, "Softmax")
+        rows, sums = self._weighted(y, out.shape), out.sum(axis=-1)
+        if (wrong := sums[np.abs(sums - 1) > SLACK]).size:
+            raise ValueError(
+                f"{type(self).__name__} takes probabilities, but a row of out sums to "
+                f"{wrong[0]:g}: end the net with Softmax()"
+            )
+        return rows, np.maximum(out, TINY)
+
+    def _from_logits(self, logits: Array, y: Any) -> tuple[float, Array]:
+        """The mean cost of softmax(logits) and its gradient by them, exact however large."""
+        rows = self._weighted(y, logits.shape)
+        gradient, costs = rowwise.softmax_cross_entropy(logits, rows, 1 / len(logits))
+        return float(np.add.reduce(costs, None, float)) / len(logits), gradient
+
+
+def class_rows(y: Any, shape: Shape) -> Array:
+    """Rows of probabilities, of an output's shape, from class numbers or from such rows."""
+    if len(shape) < 2 or shape[-1] < 2:
+        raise ValueError(
+            f"the output must have two or more classes for each sample; got shape {shape}. "
+            "For a single probability, use CrossEntropyCost"
+        )
+    labels = as_numbers(y, "y")
+    if labels.shape == shape:
+        rows = as_floats(labels, "y")
+        _check_unit_targets(rows)
+        return rows
+    if labels.shape not in (shape[:-1], (*shape[:-1], 1)):
+        raise ValueError(
+            f"y must hold class numbers, shape {shape[:-1]}, or rows of probabilities, "
+            f"shape {shape}; got {labels.shape}"
+        )
+    if labels.dtype.kind == "f":
+        wrong = labels[(labels != np.floor(labels)) | (np.abs(labels) >= shape[-1])]
+        if wrong.size:
+            raise ValueError(f"y holds the label {wrong[0]}, not one of the {shape[-1]} classes")
+    return rowwise.one_hot(labels.reshape(shape[:-1]), shape[-1])

@@ -1,0 +1,344 @@
+"""The contract that every net follows, and the containers that plug nets together."""
+
+from __future__ import annotations
+
+import copy
+import textwrap
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fastnn._arrays import as_floats, as_size, check_samples, each, take
+from fastnn._builtin import Builtin, check_contract, label, members_of, parts_of
+from fastnn._fusion import Part, fuse
+from fastnn._options import whole
+from fastnn._pretraining import pretrain_each, pretrain_stack
+from fastnn._program import Program, nets_in
+from fastnn._samples import as_samples, check_sample_size
+from fastnn._scope import scope
+from fastnn._steps import Branches, Place, Skip
+from fastnn._types import AnyArray, Data, Grads, Shape, Size
+from fastnn._updating import Member
+from fastnn.optim import Optimizer
+
+NetT = TypeVar("NetT", bound="AbstractNet")
+DEEPEST_NESTING = 100
+
+
+class AbstractNet(ABC):
+    """A function with weights. Define the five abstract methods, and it works in every container.
+
+    Samples lie along the first axis. A size is a tuple of ints; a group's is a list of sizes.
+    """
+
+    @abstractmethod
+    def insize(self) -> Size:
+        """The size of one input sample."""
+
+    @abstractmethod
+    def outsize(self) -> Size:
+        """The size of one output sample."""
+
+    @abstractmethod
+    def forward(self, x: Any) -> tuple[Data, Any]:
+        """The training pass on a batch: the output, and whatever `backprop` will need."""
+
+    @abstractmethod
+    def backprop(self, saved: Any, out_err: Any) -> tuple[Grads, Data]:
+        """From the cost's derivative by the output: those by the weights (a dict, summed over the
+        batch) and by the input. Changes nothing."""
+
+    @abstractmethod
+    def gradientupdate(self, grads: Mapping[str, Any]) -> None:
+        """Applies the gradients from `backprop`, in place."""
+
+    def compute(self, x: Any) -> Data:
+        """Inference on one sample or on a batch, answered in kind."""
+        batch, alone = check_samples(x, as_size(self.insize()), "x", allow_one=True)
+        with scope(frozen=True):
+            y = self.forward(each(lambda array: as_floats(array, "x"), batch))[0]
+        y = check_samples(y, as_size(self.outsize()), f"{label(self)}.forward's output")[0]
+        y = each(lambda array: array.astype("float32"), y)
+        return take(y, 0) if alone else y
+
+    def pretrain(self, x: Any) -> Any:  # noqa: B027
+        """Unsupervised training. By default, none."""
+
+    def copy(self: NetT) -> NetT:
+        """An independent net, with copies of all that this one holds."""
+        return copy.deepcopy(self)
+
+
+def _known_insize(net: Any) -> Size | None:
+    if isinstance(net, Builtin) and net._sizes is None:
+        return None
+    return as_size(net.insize(), f"{label(net)}.insize()")
+
+
+def _outsize_of(net: Any, insize: Size, source: str) -> Size:
+    """What `net` makes of `insize`, which `source` gives it. Changes nothing."""
+    wanted = _known_insize(net)
+    try:
+        if wanted is None:
+            return as_size(net._outsize_for(insize), "its output size")
+        if wanted != insize:
+            raise ValueError(f"it takes size {wanted}")
+    except ValueError as error:
+        raise ValueError(f"{label(net)} cannot take size {insize} from {source}: {error}") from None
+    return as_size(net.outsize(), f"{label(net)}.outsize()")
+
+
+def _attach(net: Any, insize: Size) -> None:
+    if _known_insize(net) is None:
+        net._bind(insize)
+
+
+class Container(Builtin, AbstractNet):
+    """Holds the very nets that it is given. `net[i]` is a child, whose names start with "i."."""
+
+    def __init__(self, children: Iterable[Any], insize: Any, optimizer: Optimizer | None) -> None:
+        super().__init__(optimizer)
+        if not isinstance(children, Iterable):
+            raise TypeError(f"nets must be a list of nets; got {label(children)}")
+        self._children = list(children)
+        self._check_children(self._children)
+        insize = self._insize_of_children() if insize is None else as_size(insize)
+        if insize is not None:
+            self._bind(insize)
+
+    @abstractmethod
+    def _insize_of_children(self) -> Size | None: ...
+
+    def _bind(self, insize: Size) -> None:
+        outsize = self._outsize_for(insize)
+        self._build(insize)
+        self._sizes = insize, outsize
+
+    @cached_property
+    def _checked_at(self) -> int:
+        return -1
+
+    def _known_sizes(self) -> tuple[Size, Size]:
+        sizes = super()._known_sizes()
+        if self._checked_at != Program.structure_version:  # a container inside may have grown
+            self._check_children(self._children)
+            self._sizes = sizes = sizes[0], self._outsize_for(sizes[0])
+            self._checked_at = Program.structure_version
+        return sizes
+
+    def _check_children(self, children: list[Any]) -> None:
+        seen = {id(self)}
+        for child in children:
+            check_contract(child, f"each member of a {label(self)}")
+            for prefix, net in nets_in(child):
+                if id(net) in seen:
+                    raise ValueError(
+                        f"one {label(net)} instance would appear twice in this {label(self)}: "
+                        "use SiameseNet to share weights, or copy() for an independent net"
+                    )
+                if prefix.count(".") >= DEEPEST_NESTING:
+                    raise ValueError(f"containers may nest at most {DEEPEST_NESTING} deep")
+                seen.add(id(net))
+
+    def _samples(self, x: Any) -> Data:
+        samples = as_samples(x, self.insize(), "x")
+        check_sample_size(samples, self.insize(), "x")
+        return samples
+
+    def _place_of(self, position: int, place: Place) -> Place:
+        return place.child(position)
+
+    def _parts_of(self, position: int, place: Place) -> list[Part]:
+        return parts_of(self._children[position], self._place_of(position, place))
+
+    def _members(self, place: Place, owners: tuple[Builtin, ...]) -> Iterator[Member]:
+        for position, child in enumerate(self._children):
+            yield from members_of(child, self._place_of(position, place), (self, *owners))
+
+    def state(self) -> dict[str, AnyArray]:
+        """A copy of every weight and statistic. A user's net adds its own if it has `state`."""
+        self._known_sizes()
+        return {
+            f"{position}.{name}": array if isinstance(child, Builtin) else copy.copy(array)
+            for position, child in enumerate(self._children)
+            if hasattr(child, "state")
+            for name, array in child.state().items()
+        }
+
+    def _state_shapes(self) -> dict[str, Shape]:
+        self._known_sizes()
+        return {
+            f"{position}.{name}": shape
+            for position, child in enumerate(self._children)
+            for name, shape in _state_shapes_of(child).items()
+        }
+
+    def _load(self, arrays: dict[str, AnyArray]) -> None:
+        by_child: dict[int, dict[str, AnyArray]] = {}
+        for key, array in arrays.items():
+            position, name = key.split(".", 1)
+            by_child.setdefault(int(position), {})[name] = array
+        for index, own in by_child.items():
+            child = self._children[index]
+            if not isinstance(child, Builtin):  # a user's load_state may want all, and keep them
+                own = {**child.state(), **{name: array.copy() for name, array in own.items()}}
+            child.load_state(own)
+
+    def __getitem__(self, position: int) -> Any:
+        return self._children[whole("position", position, least=-(2**40))]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._children)
+
+    def __len__(self) -> int:
+        return len(self._children)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        sizes = "" if self._sizes is None else "  # {} -> {}".format(*self._sizes)
+        children = "".join(f"{child!r},\n" for child in self._children)
+        return f"{label(self)}({sizes}\n{textwrap.indent(children, '    ')})"
+
+
+def _state_shapes_of(net: Any) -> dict[str, Shape]:
+    if isinstance(net, Builtin) and type(net).state.__module__.startswith("fastnn."):
+        return net._state_shapes()
+    if hasattr(net, "state") and hasattr(net, "load_state"):
+        return {name: np.shape(array) for name, array in net.state().items()}
+    return {}
+
+
+class MultiLayerNet(Container):
+    """Nets in a row. Each takes its input size from the one before it.
+
+    `insize` may be left out if the first net has one, or until this net joins a container.
+    """
+
+    def __init__(
+        self, nets: Iterable[Any] = (), insize: Any = None, *, optimizer: Optimizer | None = None
+    ) -> None:
+        self._frozen = 0
+        super().__init__(nets, insize, optimizer)
+
+    def add(self, net: Any) -> None:
+        """Puts `net` on top."""
+        self._check_children([*self._children, net])
+        if self._sizes is not None:
+            insize, joint = self._sizes[0], self._outsize_for(self._sizes[0])
+            outsize = _outsize_of(net, joint, self._source_of(len(self)))
+            _attach(net, joint)
+            self._sizes = insize, outsize
+        elif not self._children and (first := _known_insize(net)) is not None:
+            self._sizes = first, _outsize_of(net, first, self._source_of(0))
+        self._children.append(net)
+        Program.structure_version += 1
+
+    def freeze_below(self, n: int) -> None:
+        """The first `n` nets keep all their state and run as in inference; 0 thaws them all."""
+        self._frozen = whole("n", n, least=0, most=len(self))
+        Program.structure_version += 1
+
+    def pretrain(self, x: Any, **options: Any) -> Any:
+        """Pretrains each net that is not frozen on the output of those below it, bottom up."""
+        return pretrain_stack(self._children, self._frozen, self._samples(x), options)
+
+    def _source_of(self, position: int) -> str:
+        return label(self._children[position - 1]) if position else f"{label(self)}'s input"
+
+    def _insize_of_children(self) -> Size | None:
+        return _known_insize(self._children[0]) if self._children else None
+
+    def _outsize_for(self, insize: Size) -> Size:
+        for position, child in enumerate(self._children):
+            insize = _outsize_of(child, insize, self._source_of(position))
+        return insize
+
+    def _build(self, insize: Size) -> None:
+        for child in self._children:
+            _attach(child, insize)
+            insize = as_size(child.outsize())
+
+    def _place_of(self, position: int, place: Place) -> Place:
+        return place.child(position, frozen=position < self._frozen)
+
+    def _parts(self, place: Place) -> list[Part]:
+        return [part for position in range(len(self)) for part in self._parts_of(position, place)]
+
+
+class ParallelNet(Container):
+    """Sends member i of a group through net i. Follow it with a layer that merges a group."""
+
+    def __init__(
+        self, nets: Iterable[Any], insize: Any = None, *, optimizer: Optimizer | None = None
+    ) -> None:
+        super().__init__(nets, insize, optimizer)
+
+    def pretrain(self, x: Any, **options: Any) -> Any:
+        """Pretrains each net on its own member of the group."""
+        return pretrain_each(self._children, self._samples(x), options)
+
+    def _insize_of_children(self) -> Size | None:
+        if not self._children:
+            raise ValueError("nets must hold at least one net")
+        known = [size for child in self if (size := _known_insize(child)) is not None]
+        return known if len(known) == len(self) else None
+
+    def _outsize_for(self, insize: Size) -> Size:
+        if not isinstance(insize, list) or len(insize) != len(self):
+            raise ValueError(f"ParallelNet takes a group of {len(self)}; got size {insize}")
+        return [
+            _outsize_of(child, insize[i], f"member {i} of the group")
+            for i, child in enumerate(self)
+        ]
+
+    def _build(self, insize: Size) -> None:
+        for child, size in zip(self, insize, strict=True):
+            _attach(child, as_size(size))
+
+    def _parts(self, place: Place) -> list[Part]:
+        return [Branches(*(fuse(self._parts_of(i, place)) for i in range(len(self))))]
+
+
+class Residual(Container):
+    """`body(x) + shortcut(x)`. Without a shortcut, `body(x) + x`."""
+
+    def __init__(
+        self,
+        body: Any,
+        shortcut: Any = None,
+        insize: Any = None,
+        *,
+        optimizer: Optimizer | None = None,
+    ) -> None:
+        super().__init__([body] if shortcut is None else [body, shortcut], insize, optimizer)
+
+    def pretrain(self, x: Any, **options: Any) -> Any:
+        """Pretrains the body and the shortcut, each on `x`."""
+        return pretrain_each(self._children, [self._samples(x)] * len(self), options)
+
+    def _insize_of_children(self) -> Size | None:
+        return next(filter(None, map(_known_insize, self)), None)
+
+    def _outsize_for(self, insize: Size) -> Size:
+        body, *others = [_outsize_of(child, insize, "Residual's input") for child in self]
+        shortcut = others[0] if others else insize
+        if body != shortcut:
+            other = label(self[1]) if others else "the identity"
+            raise ValueError(
+                f"Residual's body, {label(self[0])}, gives size {body}, "
+                f"but its shortcut, {other}, gives size {shortcut}"
+            )
+        return body
+
+    def _build(self, insize: Size) -> None:
+        for child in self:
+            _attach(child, insize)
+
+    def _parts(self, place: Place) -> list[Part]:
+        shortcut = self._parts_of(1, place) if len(self) > 1 else []
+        return [Skip(fuse(self._parts_of(0, place)), fuse(shortcut), place)]

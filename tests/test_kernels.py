@@ -1,0 +1,226 @@
+"""Each kernel against float64, at sizes below, at and above its tiles.
+
+test_targets.py runs this file again on the machine's other instruction sets.
+"""
+
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from reference import assert_close, assert_matches_reference, random, randomize, run
+
+import fastnn as nn
+
+# Around 4, 8 and 16 lanes, panels of 8 to 64, and blocks of 128.
+WIDTHS = [1, 3, 4, 5, 8, 9, 15, 16, 17, 31, 33, 48, 63, 64, 65, 130]
+widths = st.sampled_from(WIDTHS)
+
+
+def pairs(least, most):
+    return st.tuples(st.integers(least, most), st.integers(least, most))
+
+
+paddings = st.sampled_from(["valid", "same"]) | st.tuples(pairs(0, 4), pairs(0, 4))
+window_options = st.fixed_dictionaries(
+    {
+        "kernel_size": pairs(1, 5),
+        "stride": pairs(1, 3),
+        "dilation": pairs(1, 3),
+        "padding": paddings,
+        "bias": st.booleans(),
+    }
+)
+
+
+def fitted(layer, insize):
+    try:
+        return nn.MultiLayerNet([layer], insize)
+    except ValueError as error:
+        assume("window spans" not in str(error))
+        raise
+
+
+@pytest.mark.parametrize("samples", [1, 2, 3, 4, 5, 6, 7, 8, 13, 300])
+@pytest.mark.parametrize("units", WIDTHS)
+def test_dense_at_every_tile_size(samples, units):
+    assert_matches_reference(nn.Dense(units, insize=(WIDTHS[(samples + units) % 16],)), samples)
+
+
+@pytest.mark.parametrize("inputs", [127, 128, 255, 256, 257, 513, 3000])
+def test_dense_around_depth_blocks(inputs):
+    assert_matches_reference(nn.Dense(70, insize=inputs), inputs // 4)
+
+
+@given(window_options, pairs(1, 14), widths, widths, st.integers(1, 4))
+def test_convolution(options, size, channels, filters, samples):
+    assert_matches_reference(fitted(nn.Conv2D(filters, **options), (*size, channels)), samples)
+
+
+@given(window_options, pairs(1, 14), widths, st.integers(1, 3), st.integers(1, 4))
+def test_depthwise(options, size, channels, multiplier, samples):
+    layer = nn.DepthwiseConv2D(depth_multiplier=multiplier, **options)
+    assert_matches_reference(fitted(layer, (*size, channels)), samples)
+
+
+@given(window_options, pairs(1, 14), widths, widths, st.integers(1, 2), st.integers(1, 4))
+def test_separable(options, size, channels, filters, multiplier, samples):
+    layer = nn.SeparableConv2D(filters, depth_multiplier=multiplier, **options)
+    assert_matches_reference(fitted(layer, (*size, channels)), samples)
+
+
+@pytest.mark.parametrize("kind", [nn.MaxPool2D, nn.AvgPool2D])
+@given(pairs(1, 4), pairs(1, 4), paddings, pairs(1, 14), widths, st.integers(1, 4))
+def test_pooling(kind, window, stride, padding, size, channels, samples):
+    if not isinstance(padding, str):
+        padding = [[pad % window[axis] for pad in padding[axis]] for axis in range(2)]
+    assert_matches_reference(fitted(kind(window, stride, padding), (*size, channels)), samples)
+
+
+TALL = {
+    "conv": lambda: nn.Conv2D(20, (4, 3), padding="same"),
+    "strided conv": lambda: nn.Conv2D(70, 3, stride=2),
+    "skipping conv": lambda: nn.Conv2D(9, 1, stride=3),
+    "pointwise conv": lambda: nn.Conv2D(140, 1),
+    "padded pointwise conv": lambda: nn.Conv2D(5, 1, padding=2),
+    "dilated conv": lambda: nn.Conv2D(8, 3, dilation=(9, 2), padding="same"),
+    "depthwise": lambda: nn.DepthwiseConv2D(7, padding="same"),
+    "strided depthwise": lambda: nn.DepthwiseConv2D(3, stride=2, padding=3),
+    "separable": lambda: nn.SeparableConv2D(150, 3, padding="same"),
+    "strided separable": lambda: nn.SeparableConv2D(17, 5, stride=(3, 2), dilation=2),
+    "max pool": lambda: nn.MaxPool2D(3, 2, "same"),
+    "plain max pool": lambda: nn.MaxPool2D(2),
+    "average pool": lambda: nn.AvgPool2D(5, 1, "same"),
+    "global average": nn.GlobalAvgPool2D,
+    "batch norm": nn.BatchNorm,
+}
+
+
+@pytest.mark.parametrize("name", TALL)
+@pytest.mark.parametrize("shape", [(1, 131, 30, 35), (3, 41, 24, 150), (75, 13, 10, 6)])
+def test_images_that_span_strips_groups_and_blocks(name, shape):
+    assert_matches_reference(nn.MultiLayerNet([TALL[name]()], shape[1:]), shape[0])
+
+
+@pytest.mark.parametrize("width", [*WIDTHS, 5000])
+@pytest.mark.parametrize("kind", [nn.ReLU, nn.Sigmoid, nn.Tanh, nn.Softmax, nn.L2Normalize])
+def test_activations(kind, width):
+    assert_matches_reference(kind(insize=(3, width)), 7)
+
+
+@pytest.mark.parametrize("kind", [nn.Sigmoid, nn.Tanh])
+def test_activations_keep_their_relative_accuracy(kind):
+    magnitudes = np.geomspace(1e-20, 80, 3000, dtype=np.float32)
+    x = np.stack([magnitudes, -magnitudes])
+    layer = kind(insize=3000)
+    np.testing.assert_allclose(layer.compute(x), run(layer, x)[0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("samples", [5, 64, 1001])
+def test_batch_norm(width, samples):
+    assert_matches_reference(nn.BatchNorm(insize=width), samples)
+
+
+WINDOW_LAYERS = [
+    lambda width: nn.Conv2D(width, (2, 3), padding="same"),
+    lambda width: nn.Conv2D(width, 1, stride=2, bias=False),
+    lambda width: nn.SeparableConv2D(width, 3, padding="same"),
+    lambda _: nn.DepthwiseConv2D(2, padding="same"),
+    lambda _: nn.MaxPool2D(2, 1, "same"),
+    lambda _: nn.AvgPool2D(2, 1, "same"),
+    lambda _: nn.BatchNorm(),
+    lambda _: nn.BatchNorm(),
+    lambda _: nn.ReLU(),
+    lambda _: nn.ReLU(),
+    lambda _: nn.Residual(nn.MultiLayerNet([nn.BatchNorm(), nn.ReLU(), nn.DepthwiseConv2D(1)])),
+    lambda width: nn.Residual(
+        nn.MultiLayerNet([nn.ReLU(), nn.Conv2D(width, 1), nn.BatchNorm()]), nn.Conv2D(width, 1)
+    ),
+]
+
+
+def one_by_one(net, x, err):
+    tape, grads = [], {}
+    for layer in net:
+        x, saved = layer.forward(x)
+        tape.append(saved)
+    for position in reversed(range(len(net))):
+        own, err = net[position].backprop(tape[position], err)
+        grads |= {f"{position}.{name}": grad for name, grad in own.items()}
+    return x, grads, err
+
+
+@given(st.lists(st.sampled_from(WINDOW_LAYERS), min_size=2, max_size=5), widths, widths)
+def test_fused_equals_unfused(makers, channels, width):
+    nn.seed(0)
+    net = randomize(nn.MultiLayerNet([make(width) for make in makers], (9, 8, channels)))
+    x, err = random(6, *net.insize()), random(6, *net.outsize(), seed=1)
+    y, saved = net.forward(x)
+    grads, in_err = net.backprop(saved, err)
+    expected, expected_grads, expected_in_err = one_by_one(net, x, err)
+    assert_close(y, expected)
+    assert_close(in_err, expected_in_err)
+    assert grads.keys() == expected_grads.keys()
+    for name, grad in grads.items():
+        scale = 0 if "statistics" in name else max(np.abs(g).max() for g in grads.values())
+        assert_close(grad, expected_grads[name], scale=scale, what=name)
+    for layer in net:
+        x = layer.compute(x)
+    assert_close(net.compute(random(6, *net.insize())), x)
+
+
+def test_a_whole_xception():
+    flows = {"first_two_conv": (8, 17, True), "maxpool_block": (20,), "exit_flow": (20, 33, 40)}
+    net = nn.XceptionNet((21, 18, 3), 5, middle_flow_repeat=1, dropout_rate=0, **flows)
+    assert_matches_reference(net, 9)
+
+
+@pytest.mark.parametrize("size", [1, 15, 17, 4096, 20001])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        nn.SGD(0.1),
+        nn.SGD(0.1, 0.9, l1=0.01, l2=0.1),
+        nn.SGD(0.1, 0.5, nesterov=True),
+        nn.Adam(0.01, weight_decay=0.3),
+    ],
+)
+def test_optimizers(rule, size):
+    layer = nn.Dense(size, insize=1, optimizer=rule, l2=0.05)
+    for name, start in randomize(layer).state().items():
+        decays, weight, first, second = name == "weight", start.astype(float), 0, 0
+        trained = layer.copy()
+        for step in range(1, 5):
+            grad = random(*start.shape, seed=step)
+            trained.gradientupdate({name: grad})
+            grad = grad + decays * 0.1 * weight
+            if isinstance(rule, nn.SGD):
+                grad = grad + decays * (rule.l2 * weight + rule.l1 * np.sign(weight))
+                first = rule.momentum * first + grad
+                weight -= 0.1 * (grad + rule.momentum * first if rule.nesterov else first)
+            else:
+                first, second = 0.9 * first + 0.1 * grad, 0.999 * second + 0.001 * grad**2
+                move = first / (1 - 0.9**step) / (np.sqrt(second / (1 - 0.999**step)) + 1e-8)
+                weight -= 0.01 * (move + decays * 0.3 * weight)
+        assert_close(trained.state()[name], weight)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
+def test_dropout_draws_independently_at_its_rate(rate):
+    layer, x = nn.Dropout(rate, insize=1003), np.ones((200, 1003), np.float32)
+    (y, saved), (other, _) = layer.forward(x), layer.forward(x)
+    assert set(np.unique(y)) == {0, np.float32(1 / (1 - rate))}
+    assert np.mean(y == 0) == pytest.approx(rate, abs=0.005)
+    for a, b in [(y, other), (y[1:], y[:-1]), (y[:, 1:], y[:, :-1]), (y[:, 16:], y[:, :-16])]:
+        assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 0.01
+    np.testing.assert_array_equal(layer.backprop(saved, x)[1], y)
+    np.testing.assert_array_equal(layer.compute(x), x)
+
+
+@pytest.mark.parametrize("classes", [2, 10, 16, 17, 3000])
+def test_softmax_cross_entropy(classes):
+    logits, labels = 5 * random(9, classes), np.arange(9) * 7 % classes
+    net = nn.Softmax(insize=classes)
+    expected = -np.log(run(net, logits)[0][np.arange(9), labels]).mean()
+    scores = nn.evaluate(net, nn.CategoricalCrossEntropyCost(), logits, labels)
+    assert scores["loss"] == pytest.approx(expected, rel=1e-6)

@@ -129,6 +129,15 @@ INLINE void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : 
 #error "fastnn runs on x86-64 and 64-bit Arm"
 #endif
 
+#if defined(__AVX512F__)
+INLINE uint64_t lane_bits(mask m) { return m; }
+#elif defined(__x86_64__)
+INLINE uint64_t lane_bits(mask m) { return X86(movemask)((vec)m); }
+#else
+INLINE uint64_t lane_bits(mask m) { return vaddvq_s32((int32x4_t)(m & (ivec){1, 2, 4, 8})); }
+#endif
+INLINE size_t lowest_bit(uint64_t bits) { return (unsigned)__builtin_ctzll(bits); }
+
 #if defined(_OPENMP)
 #include <omp.h>
 #define HAS_OPENMP 1

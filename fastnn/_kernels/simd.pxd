@@ -38,6 +38,8 @@ cdef extern from "simd.h" nogil:
     vec at_least(vec value, vec low)  # a NaN value stays NaN
     vec at_most(vec value, vec high)
     vec square_root(vec value)
+    unsigned long long lane_bits(mask condition)  # bit i is lane i
+    size_t lowest_bit(unsigned long long bits)  # the position of the lowest 1; there must be one
 
 
 cdef inline Py_ssize_t ceil_div(Py_ssize_t a, Py_ssize_t b) noexcept nogil:

@@ -1,0 +1,7 @@
+"""Pictures, drawn with matplotlib. Each function returns its `Figure`, to show or to save."""
+
+from fastnn.plot.confusion import confusion_matrix
+from fastnn.plot.curves import training_curves
+from fastnn.plot.grid import image_grid
+
+__all__ = ["confusion_matrix", "image_grid", "training_curves"]

@@ -1,0 +1,111 @@
+"""Makes a row of pixels, channels last, from others: mirrored, or sampled along a line.
+
+An RGB pixel moves as four floats, which compilers make one vector. The next pixel overwrites the
+fourth, and a row's last goes by the general loop. So a source needs a float to spare at its end.
+"""
+
+from libc.string cimport memcpy
+
+from fastnn._kernels.simd cimport (
+    LANES,
+    at_least,
+    at_most,
+    ivec,
+    lane_numbers,
+    splat,
+    store,
+    to_float,
+    to_int,
+    vec,
+)
+
+cdef enum:
+    RUN = 64  # pixels whose places are worked out together
+
+cdef struct Picture:
+    const float* pixels
+    int pitch, channels  # floats from row to row, and from pixel to pixel
+    float last_x, last_y  # places are clamped to these; a column and a row more are read
+    bint nearest
+
+cdef struct Taps:
+    int[RUN] offset  # of the upper left of four pixels
+    float[RUN] right  # the weight of the right two
+    float[RUN] down
+
+
+cdef inline void mirror_row(
+    const float* source, float* target, Py_ssize_t width, Py_ssize_t channels
+) noexcept nogil:
+    cdef Py_ssize_t x, channel, done = 0
+    if channels == 1:
+        for x in range(width):
+            target[x] = source[width - 1 - x]
+        return
+    if channels == 3:
+        done = width - 1
+        for x in range(done):
+            memcpy(target + 3 * x, source + 3 * (done - x), 4 * sizeof(float))
+    for x in range(done, width):
+        for channel in range(channels):
+            target[x * channels + channel] = source[(width - 1 - x) * channels + channel]
+
+
+cdef inline void sample_row(
+    Picture picture, double x, double y, double dx, double dy, float* target, Py_ssize_t width
+) noexcept nogil:
+    """Pixel i is the picture at (x + i dx, y + i dy)."""
+    cdef Taps taps
+    cdef Py_ssize_t start, i, count, done, channel, channels = picture.channels
+    cdef float* pixel
+    for start from 0 <= start < width by RUN:
+        count, done, pixel = min(width - start, RUN), 0, target + start * channels
+        _find_taps(picture, x + start * dx, y + start * dy, dx, dy, &taps, count)
+        if channels == 1:
+            done = count
+            for i in range(done):
+                _sample(picture, &taps, i, pixel + i, 0, 1)
+        elif channels == 3:
+            done = count - (start + count == width)
+            for i in range(done):
+                _sample(picture, &taps, i, pixel + 3 * i, 0, 4)
+        for i in range(done, count):
+            for channel in range(channels):
+                _sample(picture, &taps, i, pixel + i * channels, channel, 1)
+
+
+cdef inline void _find_taps(
+    Picture picture, float x, float y, float dx, float dy, Taps* taps, Py_ssize_t count
+) noexcept nogil:
+    cdef Py_ssize_t i
+    cdef vec steps, across, down, rounding = splat(0.5 if picture.nearest else 0)
+    cdef ivec column, row, offset
+    for i from 0 <= i < count by LANES:
+        steps = to_float(lane_numbers() + <int>i)
+        across = at_most(at_least(splat(x) + steps * splat(dx), splat(0)), splat(picture.last_x))
+        down = at_most(at_least(splat(y) + steps * splat(dy), splat(0)), splat(picture.last_y))
+        column, row = to_int(across + rounding), to_int(down + rounding)
+        offset = row * picture.pitch + column * picture.channels
+        memcpy(&taps.offset[i], &offset, sizeof(ivec))
+        store(&taps.right[i], across - to_float(column))
+        store(&taps.down[i], down - to_float(row))
+
+
+cdef inline void _sample(
+    Picture picture, const Taps* taps, Py_ssize_t i, float* pixel, Py_ssize_t first, int floats
+) noexcept nogil:
+    """Up to four floats of a pixel, from its channel `first` on."""
+    cdef const float* upper = picture.pixels + taps.offset[i] + first
+    cdef const float* lower = upper + picture.pitch
+    cdef float[4] values
+    cdef float above, below, right = taps.right[i], down = taps.down[i]
+    cdef Py_ssize_t k, step = picture.channels
+    if picture.nearest:
+        memcpy(pixel + first, upper, floats * sizeof(float))
+        return
+    for k in range(floats):
+        above = upper[k] + right * (upper[k + step] - upper[k])
+        below = lower[k] + right * (lower[k + step] - lower[k])
+        values[k] = above + down * (below - above)
+    for k in range(floats):
+        pixel[first + k] = values[k]

@@ -1,0 +1,515 @@
+"""Augments a batch of images in one pass.
+
+A thread takes an image through every step, in strips of rows that stay in L1. Only three steps need
+more than a strip, and keep a whole image in scratch: contrast for its mean, the warp, and mixup.
+"""
+
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+
+cimport cython
+cimport numpy as cnp
+from libc.math cimport M_PI, cos, floor, sin
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.string cimport memcpy, memset
+
+from fastnn._kernels.color cimport join_rgb, plane_sum, rescale, saturate, split_rgb, turn_hue
+from fastnn._kernels.draws cimport Draw
+from fastnn._kernels.memory cimport data_of, empty, floats
+from fastnn._kernels.parallel cimport Job
+from fastnn._kernels.random cimport normal_pair
+from fastnn._kernels.resample cimport Picture, mirror_row, sample_row
+from fastnn._kernels.simd cimport (
+    LANES,
+    at_least,
+    at_most,
+    ceil_div,
+    load,
+    prefetch,
+    round_up,
+    splat,
+    store,
+    vec,
+)
+
+from fastnn._arrays import as_numbers, each
+from fastnn._augment_options import AugmentOptions, as_images, as_pixels
+from fastnn._kernels.draws import central_draws, random_draws
+from fastnn._mixing import as_mixable, mixed
+from fastnn._options import pair
+from fastnn._seeding import new_key
+
+cnp.import_array()
+
+__all__ = ["Augmenter", "augment", "center_crop"]
+
+
+def augment(
+    images,
+    resize=None,
+    horizontal_flip=False,
+    vertical_flip=False,
+    rotate=0,
+    noise_probability=0,
+    color_aug_probability=0,
+    mixup=0,
+    *,
+    crop="batch",
+    pad=0,
+    shift=0,
+    zoom=0,
+    interpolation="bilinear",
+    preprocess=None,
+    value_range=None,
+    labels=None,
+    n_classes=None,
+    seed=None,
+    out=None,
+):
+    """Crop, colour, noise, preprocessing, warp and mixup, in that order. Returns float32 images,
+    or `(images, labels)` if `labels` is given.
+
+    Args:
+        images: A batch, (N, H, W) or (N, H, W, C).
+        resize: The crop's (width, height), as in Pillow. By default, the images' own.
+        horizontal_flip, vertical_flip: Flips each image with probability 1/2.
+        rotate: The largest angle, in degrees.
+        noise_probability: That an image gets Gaussian noise of sigma 50/255.
+        color_aug_probability: That its brightness, saturation, hue and contrast change.
+        mixup: Blends each image with the one before it, by a weight from Beta(mixup, mixup).
+        crop: "batch" cuts one window from all images, and "image" one from each. "distorted"
+            draws an area and an aspect ratio for each, and resamples.
+        pad: Black pixels added on every side before the crop.
+        shift: The largest shift, as a share of the width and of the height.
+        zoom: Scales by a factor within 1 - zoom and 1 + zoom.
+        interpolation: "bilinear", or "nearest" for masks.
+        preprocess: "unit", "inception", "densenet", or (mean, deviation) on a scale of 0 to 1.
+        value_range: (black, white). Colour, noise and `preprocess` need it unless images are uint8.
+        n_classes: Lets mixup turn class numbers into rows.
+        seed: The same seed gives the same geometry, whatever the other steps.
+        out: A float32 array to write the images into.
+    """
+    augmenter = Augmenter(
+        resize,
+        horizontal_flip,
+        vertical_flip,
+        rotate,
+        noise_probability,
+        color_aug_probability,
+        mixup,
+        crop=crop,
+        pad=pad,
+        shift=shift,
+        zoom=zoom,
+        interpolation=interpolation,
+        preprocess=preprocess,
+        value_range=value_range,
+        n_classes=n_classes,
+    )
+    return augmenter(images, labels, seed, out=out)
+
+
+def center_crop(images, size, preprocess=None, value_range=None):
+    """The middle `size`, (height, width), of each image, preprocessed as by `augment`."""
+    height, width = pair("size", size)
+    augmenter = Augmenter((width, height), preprocess=preprocess, value_range=value_range)
+    return augmenter.prepare(images)
+
+
+class Augmenter(AugmentOptions):
+    """The options of `augment`, to reuse, to pickle and to give to `train`."""
+
+    def __call__(self, images, labels=None, seed=None, *, out=None):
+        """As `augment`. Each member of a group of batches gets draws of its own."""
+        images, labels = self._apply(images, labels, new_key(seed), None, out)
+        return images if labels is None else (images, labels)
+
+    def prepare(self, images):
+        """Only the centre crop and the preprocessing: what validation and `predict` apply."""
+        if _is_group(images):
+            return each(lambda x: x if np.ndim(x) < 3 else self.prepare(x), list(images))
+        batch = as_images(images)
+        return self._render(batch, central_draws(self, batch.shape[1], batch.shape[2], len(batch)))
+
+    def for_masks(self):
+        """An augmenter that, given the same seed, moves masks as this one moves their images."""
+        if self.mixup:
+            raise ValueError(f"masks of class numbers cannot follow mixup; got mixup={self.mixup}")
+        unchanged = {"noise_probability": 0, "color_aug_probability": 0, "preprocess": None}
+        return replace(self, interpolation="nearest", value_range=None, **unchanged)
+
+    def _preparation(self):
+        """The options that `prepare` depends on, as JSON has them. None if it changes nothing."""
+        if self.resize is None and self.preprocess is None:
+            return None
+        names = ("resize", "crop", "pad", "interpolation", "preprocess", "value_range")
+        return {name: _listed(getattr(self, name)) for name in names}
+
+    def _apply(self, images, labels, key, positions=None, out=None):
+        """`positions` are the images' places in a larger batch, whose draws they then get. Under
+        mixup, put the predecessor of a slice in front of it, and drop that from the results."""
+        grouped = _is_group(images)
+        if grouped and out is not None:
+            raise ValueError("out takes one batch of images; got a group")
+        batches = each(lambda x: as_numbers(x, "images"), list(images)) if grouped else None
+        first = batches if grouped else as_images(images)
+        while isinstance(first, list):
+            first = first[0]
+        positions = np.arange(len(first)) if positions is None else positions
+        if self.mixup:
+            labels = as_mixable(labels, len(positions), self.n_classes)
+        members, weights = count(), None
+
+        def augmented(batch):
+            nonlocal weights
+            if len(batch) != len(positions):
+                raise ValueError(
+                    f"the members of images must have as many samples each; "
+                    f"got {len(positions)} and {len(batch)}"
+                )
+            height, width = as_images(batch).shape[1:3] if batch.ndim > 2 else (1, 1)
+            draws = random_draws(self, height, width, key, next(members), positions)
+            weights = draws["weight"]
+            if batch.ndim > 2:
+                return self._render(batch, draws, out)
+            return mixed(batch, weights) if self.mixup else batch  # features beside the images
+
+        result = each(augmented, batches if grouped else first)
+        return result, mixed(labels, weights) if self.mixup else labels
+
+    def _render(self, batch, draws, out=None):
+        shape, (black, white) = self._output_shape(batch.shape), self._limits(batch)
+        scaling = self._scaling(batch.shape[3] if batch.ndim == 4 else 1, black, white)
+        if out is not None:
+            _check_out(out, shape)
+        direct = out is not None and out.flags.carray and not np.may_share_memory(out, batch)
+        result = out if direct else empty(shape)
+        job = Rendering(as_pixels(batch), draws, result, self.interpolation == "nearest")
+        job.set_levels(black, white, scaling)
+        job.start()
+        if out is None or direct:
+            return result
+        out[...] = result
+        return out
+
+
+def _is_group(images):
+    """A list of images is a batch, and a list of batches a group. No image has over 4 channels."""
+    return isinstance(images, (list, tuple)) and any(
+        x.ndim == 4 or (x.ndim == 3 and x.shape[2] > 4)
+        if isinstance(x, np.ndarray)
+        else isinstance(x, list) and len(x) and isinstance(x[0], np.ndarray) and _is_group(x)
+        for x in images
+    )
+
+
+def _listed(value):
+    return [_listed(part) for part in value] if isinstance(value, tuple) else value
+
+
+def _check_out(out, shape):
+    if not isinstance(out, np.ndarray) or out.dtype != np.float32:
+        found = getattr(out, "dtype", type(out).__name__)
+        raise TypeError(f"out must be a NumPy array of float32; got {found}")
+    if out.shape != shape:
+        raise ValueError(f"out must have shape {shape}; got {out.shape}")
+    if not out.flags.writeable:
+        raise ValueError("out must be writeable; got a read-only array")
+
+
+cdef enum:
+    STRIP = 3072  # floats; a strip, its planes and its source fit L1
+    LINE = 64  # bytes in a cache line
+
+cdef const char* ORDERS = b"BSHC" b"SBCH" b"CHBS" b"HSCB"
+
+
+@cython.final
+cdef class Rendering(Job):
+    """An item is an image."""
+
+    cdef object arrays  # keeps what the pointers point to
+    cdef const char* source
+    cdef const Draw* draws
+    cdef float* out
+    cdef Py_ssize_t images, in_height, in_width, value_bytes
+    cdef Py_ssize_t height, width, channels, row, size  # of the output; the last two in floats
+    cdef bint nearest, mixes
+    cdef float black, white
+    cdef cnp.ndarray levels
+    cdef const float* gains  # the preprocessing, for `period` floats of a row
+    cdef const float* biases
+    cdef bint scales
+    cdef Py_ssize_t period, strip_rows, plane, pitch
+    cdef Py_ssize_t strip, lines, planes, canvas, pending, scratch_size  # places in the scratch
+
+    def __init__(self, cnp.ndarray pixels, cnp.ndarray draws, cnp.ndarray out, bint nearest):
+        self.arrays, self.nearest = (pixels, draws, out), nearest
+        self.source = <char*>cnp.PyArray_DATA(pixels)
+        self.draws = <Draw*>cnp.PyArray_DATA(draws)
+        self.images, self.value_bytes = pixels.shape[0], cnp.PyArray_ITEMSIZE(pixels)
+        self.in_height, self.in_width = pixels.shape[1], pixels.shape[2]
+        self.height, self.width = out.shape[1], out.shape[2]
+        self.channels = pixels.shape[3] if pixels.ndim == 4 else 1
+        self.row = self.width * self.channels
+        self.size = self.height * self.row
+        self.out = floats(out, self.images * self.size)
+        self.pitch = self.row + 2 * self.channels  # two pixels of 0 lie between the canvas's rows
+        self.strip_rows = min(max(STRIP // self.row, 1), self.height)
+        self.plane = round_up(self.strip_rows * self.width, LANES)
+
+    def set_levels(self, float black, float white, list scaling):
+        cdef Py_ssize_t i, channel
+        cdef float gain, bias
+        self.black, self.white, self.period = black, white, 2 * LANES * self.channels
+        self.levels = empty((2, self.period))
+        cdef float* levels = data_of(self.levels)
+        for channel in range(self.channels):
+            gain, bias = scaling[channel]
+            self.scales |= gain != 1 or bias != 0
+            for i from channel <= i < self.period by self.channels:
+                levels[i], levels[self.period + i] = gain, bias
+        self.gains, self.biases = levels, levels + self.period
+
+    def start(self):
+        cdef bint colors = False, warps = False
+        cdef Py_ssize_t i, widest = 0
+        for i in range(self.images):
+            colors |= self.draws[i].order >= 0
+            warps |= is_warped(&self.draws[i])
+            self.mixes |= self.draws[i].weight != 1
+            widest = max(widest, <Py_ssize_t>self.draws[i].width)
+        self.reserve(1)  # the number of the image that `pending` holds
+        self.strip = self.reserve(self.plane * self.channels)
+        self.lines = self.reserve(3 * (widest + 1) * self.channels)
+        cdef Py_ssize_t strips = ceil_div(self.height, self.strip_rows)
+        self.planes = self.reserve(colors * strips * self.plane * self.channels)
+        self.canvas = self.reserve(warps * ((self.height + 3) * self.pitch + self.channels))
+        self.pending = self.reserve(self.mixes * self.size)
+        self.run(self.images, (0.25 + colors + warps) * self.images * self.size, self.scratch_size)
+
+    cdef Py_ssize_t reserve(self, Py_ssize_t size) noexcept:
+        """Each part of the scratch has room for loops that overshoot by two vectors."""
+        cdef Py_ssize_t place = self.scratch_size
+        self.scratch_size += round_up(size, LANES) + 2 * LANES
+        return place
+
+    cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
+        cdef float* image = self.out + item * self.size
+        self.make(item, image, scratch)
+        if not self.mixes:
+            return
+        # A thread mostly takes images in order, so it has kept the one before from its last item.
+        cdef float* before = scratch + self.pending
+        cdef Py_ssize_t i, kept, previous = (item or self.images) - 1
+        memcpy(&kept, scratch + 1, sizeof(kept))
+        if not scratch[0] or kept != previous:
+            self.make(previous, before, scratch)
+        cdef float own, weight = self.draws[item].weight
+        for i in range(self.size):
+            own = image[i]
+            image[i], before[i] = weight * own + (1 - weight) * before[i], own
+        scratch[0] = 1
+        memcpy(scratch + 1, &item, sizeof(item))
+
+    cdef void make(self, Py_ssize_t item, float* image, float* scratch) noexcept nogil:
+        """Every step but mixup."""
+        cdef const Draw* draw = &self.draws[item]
+        cdef float* strip = scratch + self.strip
+        cdef float* canvas = scratch + self.canvas
+        cdef bint warped = is_warped(draw)
+        cdef float* target = canvas + self.pitch + self.channels if warped else image
+        cdef Py_ssize_t top, rows, y, pitch = self.pitch if warped else self.row
+        cdef double[3] means
+        cdef float* line
+        if draw.order >= 0:
+            self.color_to_contrast(item, means, scratch)
+        if warped:
+            self.clear_border(canvas)
+        for top from 0 <= top < self.height by self.strip_rows:
+            rows = min(self.strip_rows, self.height - top)
+            if draw.order >= 0:
+                self.color_from_contrast(draw, top, means, scratch)
+            else:
+                self.crop(item, top, strip, scratch)
+            self.finish(draw, strip, top * self.row, rows * self.row)
+            for y in range(rows):
+                line = target + (self.height - 1 - top - y if draw.upend else top + y) * pitch
+                if draw.mirror:
+                    mirror_row(strip + y * self.row, line, self.width, self.channels)
+                else:
+                    memcpy(line, strip + y * self.row, self.row * sizeof(float))
+        if warped:
+            self.warp(draw, canvas, image)
+
+    cdef void crop(
+        self, Py_ssize_t item, Py_ssize_t top, float* strip, float* scratch
+    ) noexcept nogil:
+        """The strip of the window that starts at the output's row `top`."""
+        cdef const Draw* draw = &self.draws[item]
+        cdef Py_ssize_t y, above, rows = min(self.strip_rows, self.height - top)
+        if draw.width == self.width and draw.height == self.height:
+            for y in range(rows):
+                self.read_row(item, top + y, strip + y * self.row)
+            return
+        cdef double place, dx = draw.width / self.width, dy = draw.height / self.height
+        cdef float* lines = scratch + self.lines
+        cdef int pitch = (<int>draw.width + 1) * self.channels
+        cdef Picture two = Picture(lines, pitch, self.channels, draw.width - 1, 1, self.nearest)
+        memset(lines, 0, 3 * pitch * sizeof(float))
+        for y in range(rows):
+            place = max((top + y + 0.5) * dy - 0.5, 0)
+            above = <Py_ssize_t>floor(place)
+            self.read_row(item, above, lines)
+            self.read_row(item, min(above + 1, <Py_ssize_t>draw.height - 1), lines + pitch)
+            sample_row(two, dx / 2 - 0.5, place - above, dx, 0, strip + y * self.row, self.width)
+
+    cdef void read_row(self, Py_ssize_t item, Py_ssize_t y, float* target) noexcept nogil:
+        """Row `y` of the window as floats, black where it lies in the padding."""
+        cdef const Draw* draw = &self.draws[item]
+        cdef Py_ssize_t i, left = <Py_ssize_t>draw.left, width = <Py_ssize_t>draw.width
+        cdef Py_ssize_t start = max(-left, 0), end = min(self.in_width - left, width)
+        y += <Py_ssize_t>draw.top
+        cdef bint inside = 0 <= y < self.in_height and start < end
+        cdef float black = self.black
+        if not inside or end - start < width:
+            for i in range(width * self.channels):
+                target[i] = black
+        if not inside:
+            return
+        cdef Py_ssize_t pixel_bytes = self.channels * self.value_bytes
+        cdef Py_ssize_t first = (item * self.in_height + y) * self.in_width + left + start
+        cdef const uint8_t* values = <const uint8_t*>self.source + first * pixel_bytes
+        target += start * self.channels
+        if self.value_bytes == 1:
+            for i in range((end - start) * self.channels):
+                target[i] = values[i]
+        else:
+            memcpy(target, values, (end - start) * pixel_bytes)
+
+    cdef float* planes_at(self, Py_ssize_t top, float* scratch) noexcept nogil:
+        return scratch + self.planes + top // self.strip_rows * self.plane * self.channels
+
+    cdef void color_to_contrast(
+        self, Py_ssize_t item, double* means, float* scratch
+    ) noexcept nogil:
+        """Leaves every strip's planes as contrast finds them, and each channel's mean."""
+        cdef const Draw* draw = &self.draws[item]
+        cdef Py_ssize_t top, channel, pixels
+        cdef float* planes
+        means[0] = means[1] = means[2] = 0
+        for top from 0 <= top < self.height by self.strip_rows:
+            planes = self.planes_at(top, scratch)
+            if self.channels == 1:
+                self.crop(item, top, planes, scratch)
+            else:
+                self.crop(item, top, scratch + self.strip, scratch)
+                split_rgb(scratch + self.strip, planes, self.plane)
+            self.recolor(draw, planes, NULL)
+            pixels = min(self.strip_rows, self.height - top) * self.width
+            for channel in range(self.channels):
+                means[channel] += plane_sum(planes + channel * self.plane, pixels)
+        for channel in range(self.channels):
+            means[channel] /= self.height * self.width
+
+    cdef void color_from_contrast(
+        self, const Draw* draw, Py_ssize_t top, const double* means, float* scratch
+    ) noexcept nogil:
+        cdef float* planes = self.planes_at(top, scratch)
+        self.recolor(draw, planes, means)
+        if self.channels == 1:
+            memcpy(scratch + self.strip, planes, self.plane * sizeof(float))
+        else:
+            join_rgb(planes, scratch + self.strip, self.plane)
+
+    cdef void recolor(self, const Draw* draw, float* planes, const double* means) noexcept nogil:
+        """Without `means`, the steps before contrast. With them, contrast and the rest."""
+        cdef Py_ssize_t i, channel, size = self.plane
+        cdef bint reached = False
+        cdef char step
+        for i in range(4):
+            step = ORDERS[4 * <int>draw.order + i]
+            reached |= step == b"C"
+            if reached != (means != NULL):
+                continue
+            if step == b"B":
+                rescale(planes, size * self.channels, 1, draw.brightness * self.span())
+            elif step == b"C":
+                for channel in range(self.channels):
+                    rescale(
+                        planes + channel * size,
+                        size,
+                        draw.contrast,
+                        (1 - draw.contrast) * means[channel],
+                    )
+            elif step == b"S" and self.channels == 3:
+                saturate(planes, size, draw.saturation, self.black)
+            elif step == b"H" and self.channels == 3:
+                turn_hue(planes, size, draw.hue)
+
+    cdef inline float span(self) noexcept nogil:
+        return self.white - self.black
+
+    cdef void finish(
+        self, const Draw* draw, float* strip, Py_ssize_t position, Py_ssize_t size
+    ) noexcept nogil:
+        """Noise, the clip and the preprocessing. The strip starts at `position` of its image."""
+        cdef bint noisy = draw.noise != 0, clips = noisy or draw.order >= 0
+        if not clips and not self.scales:
+            return
+        cdef vec black = splat(self.black), white = splat(self.white)
+        cdef vec value, sigma = splat(draw.noise * self.span())
+        cdef vec[2] noise
+        cdef const float* gains = self.gains
+        cdef const float* biases = self.biases
+        cdef uint64_t key = draw.key
+        cdef Py_ssize_t i, half, phase = 0, period = self.period
+        for i from 0 <= i < size by 2 * LANES:
+            if noisy:  # twice the position, so that a strip's last pair overlaps no other's
+                noise[0] = normal_pair(key, <uint32_t>(2 * position + i), &noise[1])
+            for half in range(2):
+                value = load(strip + i + half * LANES)
+                if noisy:
+                    value = value + sigma * noise[half]
+                if clips:
+                    value = at_most(at_least(value, black), white)
+                store(strip + i + half * LANES, value * load(gains + phase) + load(biases + phase))
+                phase += LANES
+            if phase == period:
+                phase = 0
+
+    cdef void clear_border(self, float* canvas) noexcept nogil:
+        """One pixel before the image and two after it, on both axes."""
+        cdef Py_ssize_t y, pitch = self.pitch, pixel = self.channels
+        memset(canvas, 0, (pitch + pixel) * sizeof(float))
+        for y in range(2, self.height + 2):
+            memset(canvas + y * pitch - pixel, 0, 2 * pixel * sizeof(float))
+        memset(canvas + (self.height + 1) * pitch, 0, (2 * pitch + pixel) * sizeof(float))
+
+    cdef void warp(self, const Draw* draw, const float* canvas, float* image) noexcept nogil:
+        """Turns and zooms about the centre, then shifts: each pixel looks up where it came from."""
+        cdef Picture picture = Picture(
+            canvas, self.pitch, self.channels, self.width + 1, self.height + 1, self.nearest
+        )
+        cdef double along = cos(draw.angle * M_PI / 180) / draw.zoom
+        cdef double aside = sin(draw.angle * M_PI / 180) / draw.zoom
+        cdef double middle_x = (self.width - 1) / 2.0, middle_y = (self.height - 1) / 2.0
+        cdef double x = -middle_x - draw.shift_x, y
+        cdef Py_ssize_t row
+        for row in range(self.height):
+            y = row - middle_y - draw.shift_y
+            sample_row(
+                picture,
+                1 + middle_x + along * x - aside * y,
+                1 + middle_y + aside * x + along * y,
+                along,
+                aside,
+                image + row * self.row,
+                self.width,
+            )
+
+
+cdef inline bint is_warped(const Draw* draw) noexcept nogil:
+    return draw.angle != 0 or draw.zoom != 1 or draw.shift_x != 0 or draw.shift_y != 0

@@ -4,6 +4,9 @@ from typing import Any
 
 from fastnn._optional import optional
 
+# Pass this wherever a user's text is drawn: matplotlib would read "$5 to $10" as a formula.
+PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+
 
 def new_figure(width: float, height: float) -> Any:
     """An empty figure of this many inches."""

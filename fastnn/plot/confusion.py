@@ -8,7 +8,7 @@ import numpy as np
 from fastnn._arrays import as_numbers
 from fastnn._options import flag
 from fastnn._types import Indices
-from fastnn.plot._figure import axes_for
+from fastnn.plot._figure import PLAIN_TEXT, axes_for
 
 MOST_CLASSES = 2000
 MOST_LABELLED = 25  # with more classes, names and counts would overlap
@@ -50,8 +50,8 @@ def confusion_matrix(
     if n <= MOST_LABELLED:
         names = [str(name) for name in (range(n) if classes is None else classes)]
         slant = {} if classes is None else {"rotation": 45, "ha": "right"}
-        ax.set_xticks(range(n), names, rotation_mode="anchor", **slant)
-        ax.set_yticks(range(n), names)
+        ax.set_xticks(range(n), names, rotation_mode="anchor", **slant, **PLAIN_TEXT)
+        ax.set_yticks(range(n), names, **PLAIN_TEXT)
         for (row, column), value in np.ndenumerate(cells):
             text = f"{value:.2f}" if normalize else str(value)
             color = "white" if value > cells.max() / 2 else "black"

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastnn._arrays import as_numbers
-from fastnn.plot._figure import new_figure
+from fastnn.plot._figure import PLAIN_TEXT, new_figure
 
 
 def training_curves(history: Mapping[str, Sequence[float]]) -> Any:
@@ -20,7 +20,8 @@ def training_curves(history: Mapping[str, Sequence[float]]) -> Any:
         for key, label, color in ((name, "training", "C0"), (f"val_{name}", "validation", "C1")):
             if key in curves:
                 ax.plot(range(1, len(curves[key]) + 1), curves[key], ".-", c=color, label=label)
-        ax.set(xlabel="epoch", ylabel=name)
+        ax.set_xlabel("epoch")
+        ax.set_ylabel(name, **PLAIN_TEXT)
         ax.locator_params(axis="x", integer=True, min_n_ticks=1)
         ax.grid(alpha=0.3)
         ax.legend()

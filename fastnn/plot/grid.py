@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from fastnn._arrays import as_numbers
-from fastnn._options import real, whole
+from fastnn._augment_options import as_value_range
+from fastnn._options import whole
 from fastnn._types import AnyArray
-from fastnn.plot._figure import axes_for
+from fastnn.plot._figure import PLAIN_TEXT, axes_for
 
 MOST_IMAGES = 4096
 MOST_INCHES = 12
@@ -58,7 +59,8 @@ def image_grid(
         sheet = np.dstack([np.nan_to_num(sheet).clip(0, 1), ~np.isnan(sheet).any(axis=2)])
     ax.imshow(sheet, cmap=cmap, vmin=0, vmax=1)
     for title, top, left in zip([] if titles is None else titles, tops, lefts, strict=False):
-        ax.text(left + (width - 1) / 2, top - 0.5, str(title), ha="center", va="bottom", size=8)
+        middle = left + (width - 1) / 2
+        ax.text(middle, top - 0.5, str(title), ha="center", va="bottom", size=8, **PLAIN_TEXT)
     ax.set_axis_off()
     return ax.figure
 
@@ -77,10 +79,7 @@ def _as_images(images: Any) -> AnyArray:
 
 def _limits(batch: AnyArray, value_range: Any) -> tuple[float, float]:
     if value_range is not None:
-        if np.shape(value_range) != (2,):
-            raise ValueError(f"value_range must be (low, high); got {value_range!r}")
-        low = real("value_range[0]", value_range[0])
-        return low, real("value_range[1]", value_range[1], above=low)
+        return as_value_range(value_range)
     if batch.dtype == np.uint8:
         return 0, 255
     finite = batch[np.isfinite(batch)]

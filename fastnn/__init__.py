@@ -71,7 +71,7 @@ __all__ = [
     "train",
 ]
 
-_ON_DEMAND = ("data", "testing")
+_ON_DEMAND = ("augment", "data", "plot", "testing")
 
 
 def __getattr__(name: str) -> ModuleType:

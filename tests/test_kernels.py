@@ -68,6 +68,13 @@ def test_separable(options, size, channels, filters, multiplier, samples):
     assert_matches_reference(fitted(layer, (*size, channels)), samples)
 
 
+@given(pairs(1, 14), widths, widths | st.none(), st.booleans(), st.integers(1, 4))
+def test_the_3x3_stencil(size, channels, filters, bias, samples):
+    options = {"kernel_size": 3, "padding": "same", "bias": bias, "insize": (*size, channels)}
+    layer = nn.SeparableConv2D(filters, **options) if filters else nn.DepthwiseConv2D(**options)
+    assert_matches_reference(layer, samples)
+
+
 @pytest.mark.parametrize("kind", [nn.MaxPool2D, nn.AvgPool2D])
 @given(pairs(1, 4), pairs(1, 4), paddings, pairs(1, 14), widths, st.integers(1, 4))
 def test_pooling(kind, window, stride, padding, size, channels, samples):
@@ -84,8 +91,10 @@ TALL = {
     "padded pointwise conv": lambda: nn.Conv2D(5, 1, padding=2),
     "dilated conv": lambda: nn.Conv2D(8, 3, dilation=(9, 2), padding="same"),
     "depthwise": lambda: nn.DepthwiseConv2D(7, padding="same"),
+    "3x3 depthwise": lambda: nn.DepthwiseConv2D(3, padding="same"),
     "strided depthwise": lambda: nn.DepthwiseConv2D(3, stride=2, padding=3),
-    "separable": lambda: nn.SeparableConv2D(150, 3, padding="same"),
+    "separable": lambda: nn.SeparableConv2D(150, 3),
+    "3x3 separable": lambda: nn.SeparableConv2D(150, 3, padding="same"),
     "strided separable": lambda: nn.SeparableConv2D(17, 5, stride=(3, 2), dilation=2),
     "max pool": lambda: nn.MaxPool2D(3, 2, "same"),
     "plain max pool": lambda: nn.MaxPool2D(2),

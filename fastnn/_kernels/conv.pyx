@@ -47,13 +47,14 @@ cdef class Convolution(WindowOp):
         self.mixed_taps = mixed_taps or self.taps
         self.mixing_size = self.mixed_taps * channels * filters
         self.forward_block, self.forward_window = 2 * padded(filters) + 64, channels
-        self.backward_block = max(CACHED_WEIGHTS // (self.mixed_taps * filters), 64)
+        # Going back, each block of channels stages the whole gradient again, so blocks are wide.
+        self.backward_block = max(CACHED_WEIGHTS // (self.mixed_taps * filters), 256)
         if self.mixed_taps > 1:
-            self.backward_block = max(self.backward_block // 2, 32)
+            self.backward_block = max(CACHED_WEIGHTS // (2 * self.mixed_taps * filters), 32)
         inputs = padded(channels) * self.down.stride * self.across.stride
         least = STREAMING_PIXELS if self.mixing_size > CACHED_WEIGHTS else 48
         self.forward_pixels = max(STRIP_FLOATS // (inputs + padded(filters)), least)
-        self.backward_pixels = self.forward_pixels
+        self.backward_pixels = self.forward_pixels // 2
         self.least_pixels = least // 2
 
     cdef ndarray pack_mixing(self, const float* mixing):

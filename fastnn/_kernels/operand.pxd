@@ -1,6 +1,19 @@
+from libc.math cimport INFINITY
 from numpy cimport ndarray
 
-from fastnn._kernels.simd cimport LANES, round_up
+from fastnn._kernels.simd cimport (
+    LANES,
+    add_some,
+    at_least,
+    choose,
+    less_equal,
+    load,
+    load_some,
+    round_up,
+    splat,
+    store_some,
+    vec,
+)
 
 
 cdef struct Source:
@@ -23,6 +36,13 @@ cdef struct Sink:
     const float* addend  # added last; or NULL
     float* sums  # padded rows sum(g) and sum(g * (x - mean)), for batch norm; or NULL
 
+cdef struct Lanes:
+    # A forward Source's operations on one vector of channels, and the Sink's sums so far.
+    vec mean, scale, shift
+    vec floor  # 0 for a ReLU, else minus infinity
+    vec total, moment
+    bint reads_back  # whether the gradient needs the data
+
 
 cdef class Operand:
     cdef readonly ndarray data, affine, err
@@ -43,3 +63,40 @@ cdef void add_moments(
 
 cdef inline Py_ssize_t padded(Py_ssize_t channels) noexcept nogil:
     return round_up(channels, LANES)
+
+
+cdef inline Lanes lanes_of(const Source* source, Py_ssize_t c) noexcept nogil:
+    cdef Py_ssize_t row = padded(source.channels)
+    cdef vec zero = splat(0), floor = splat(0 if source.relu else -INFINITY)
+    cdef Lanes lanes = Lanes(zero, splat(1), zero, floor, zero, zero, source.relu)
+    if source.affine:
+        lanes.mean, lanes.scale = load(source.affine + c), load(source.affine + row + c)
+        lanes.shift, lanes.reads_back = load(source.affine + 2 * row + c), True
+    return lanes
+
+
+cdef inline vec value_of(const Lanes* lanes, vec data) noexcept nogil:
+    return at_least((data - lanes.mean) * lanes.scale + lanes.shift, lanes.floor)
+
+
+cdef inline void sink_gradient(
+    Lanes* lanes, const float* data, Sink sink, Py_ssize_t at, Py_ssize_t left, vec err
+) noexcept nogil:
+    """Takes `err`, the gradient by the value at offset `at` of a Source's `data`."""
+    cdef vec centred
+    if lanes.reads_back:
+        centred = load_some(data + at, left) - lanes.mean
+        err = choose(less_equal(centred * lanes.scale + lanes.shift, lanes.floor), splat(0), err)
+        lanes.total = lanes.total + err
+        lanes.moment = lanes.moment + err * centred
+    if sink.addend:
+        err = err + load_some(sink.addend + at, left)
+    store_some(sink.data + at, err, left)
+
+
+cdef inline void add_sums(
+    const Lanes* lanes, Sink sink, Py_ssize_t channels, Py_ssize_t c, Py_ssize_t left
+) noexcept nogil:
+    if sink.sums:
+        add_some(sink.sums + c, lanes.total, left)
+        add_some(sink.sums + padded(channels) + c, lanes.moment, left)

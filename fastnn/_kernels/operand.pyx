@@ -8,10 +8,9 @@ from fastnn._kernels.simd cimport (
     LANES,
     add_some,
     at_least,
-    choose,
-    less_equal,
     load,
     load_some,
+    prefetch,
     splat,
     store,
     store_some,
@@ -99,29 +98,13 @@ cdef inline void write_column(
     const float* err,
     Py_ssize_t pitch,
 ) noexcept nogil:
-    cdef Py_ssize_t i, row = padded(source.channels), at = pixel * source.channels + c
-    cdef vec zero = splat(0)
-    cdef vec mean = zero, scale = splat(1), shift = zero, total = zero, moment = zero
-    cdef vec g, centred
-    if source.affine:
-        mean = load(source.affine + c)
-        scale = load(source.affine + row + c)
-        shift = load(source.affine + 2 * row + c)
+    cdef Lanes lanes = lanes_of(&source, c)
+    cdef Py_ssize_t i, at = pixel * source.channels + c
     for i in range(pixels):
-        g = load(err + i * pitch)
-        if source.relu or source.affine:
-            centred = load_some(source.data + at, left) - mean
-            if source.relu:
-                g = choose(less_equal(centred * scale + shift, zero), zero, g)
-            total = total + g
-            moment = moment + g * centred
-        if sink.addend:
-            g = g + load_some(sink.addend + at, left)
-        store_some(sink.data + at, g, left)
+        prefetch(sink.data + at + RUN * source.channels)
+        sink_gradient(&lanes, source.data, sink, at, left, load(err + i * pitch))
         at += source.channels
-    if sink.sums:
-        add_some(sink.sums + c, total, left)
-        add_some(sink.sums + row + c, moment, left)
+    add_sums(&lanes, sink, source.channels, c, left)
 
 
 cdef void write_gradient(

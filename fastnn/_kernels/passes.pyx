@@ -102,7 +102,7 @@ cdef class Pass(Job):
         cdef int i
         plan.pitch = pitch_for(min(window_channels, self.op.channels))
         plan.err_pitch = pitch_for(self.op.filters) if self.op.mixing_size else plan.pitch
-        plan.window_size = plan.images * plan.lines * plan.width * plan.pitch
+        plan.window_size = self.op.has_window * plan.images * plan.lines * plan.width * plan.pitch
         self.op.size_work(plan)
         sizes[<int>BLOCK_NUMBER] = 1
         sizes[<int>PIXEL_OFFSETS] = 2 * plan.pixels
@@ -131,7 +131,7 @@ cdef class Pass(Job):
         strip.err_window = scratch + self.starts[<int>ERR_WINDOW]
         for i in range(4):
             strip.work[i] = scratch + self.starts[<int>WORK + i]
-        if scratch[0] == 0:
+        if scratch[0] == 0 and self.op.has_window:
             self.list_offsets(pixel_offsets, tap_offsets)
         cdef bint is_new = scratch[0] != block + 1
         scratch[0] = block + 1
@@ -317,23 +317,25 @@ cdef class Backward(Pass):
             self.other_totals + (group - 1) * self.totals_size if group else self.totals
         )
         cdef float* carry = scratch + self.starts[<int>CARRY]
-        cdef Sink sink = self.sink
+        cdef bint has_err_window = plan.want_input and self.op.has_window
         cdef Strip strip
         if self.open_scratch(&strip, scratch, item // self.groups):
             self.op.begin_block(plan, &strip)
         strip.mixing_grad, strip.spatial_grad = totals, totals + self.spatial_at
-        sink.sums = totals + self.sums_at if plan.x.affine else NULL
+        strip.sink = self.sink
+        strip.sink.sums = totals + self.sums_at if plan.x.affine else NULL
         self.clear_totals(totals, strip.span)
-        if plan.want_input:
+        if plan.want_input or not self.op.has_window:
             self.warm_up(&strip, first, carry)
+        strip.warming_up = False
         for number in range(first, plan.strips * (group + 1) // self.groups):
             self.go_to(&strip, number)
             strip.learning, strip.first = self.want_weights, number == first
             self.look_ahead(&strip, number)
             self.compute(&strip, totals + self.bias_at)
-            if plan.want_input:
+            if has_err_window:
                 self.pass_on(&strip, carry, strip.row > 0)
-                self.write(&strip, &sink)
+                self.write(&strip)
         if self.want_weights:
             self.op.end_item(plan, &strip)
 
@@ -384,11 +386,12 @@ cdef class Backward(Pass):
         cdef Py_ssize_t end = strip.row
         cdef Py_ssize_t start = max(end - ceil_div(self.op.down.extra, self.op.down.stride), 0)
         cdef Py_ssize_t row = start
-        strip.learning = False
+        strip.warming_up, strip.learning = True, False
         while row < end:
             self.place(strip, strip.image, row, end)
             self.compute(strip, NULL)
-            self.pass_on(strip, carry, row > start)
+            if self.op.has_window:
+                self.pass_on(strip, carry, row > start)
             row += strip.rows
 
     cdef void pass_on(self, Strip* strip, float* carry, bint has_carry) noexcept nogil:
@@ -402,13 +405,14 @@ cdef class Backward(Pass):
         if strip.row + strip.rows < self.op.down.out:
             memcpy(carry, window + strip.rows * self.op.down.stride * line, size * sizeof(float))
 
-    cdef void write(self, const Strip* strip, const Sink* sink) noexcept nogil:
+    cdef void write(self, const Strip* strip) noexcept nogil:
         """Sends on the lines of `err_window` that no later strip adds to."""
         cdef Plan* plan = &self.plan
         cdef Axis down = self.op.down, across = self.op.across
         cdef Py_ssize_t image, row, at, top = strip.row * down.stride - down.before
         cdef Py_ssize_t end = min(top + strip.rows * down.stride, down.size)
         cdef Span span = strip.span
+        cdef const Sink* sink = &strip.sink
         if strip.row + strip.rows == down.out:
             end = down.size
         if self.op.is_contiguous(plan):

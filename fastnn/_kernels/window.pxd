@@ -1,7 +1,7 @@
 from numpy cimport ndarray
 
 from fastnn._kernels.gemm cimport Index, Lookahead
-from fastnn._kernels.operand cimport Source, Span
+from fastnn._kernels.operand cimport Sink, Source, Span
 
 
 cdef struct Axis:
@@ -29,6 +29,7 @@ cdef struct Plan:
 cdef struct Strip:
     Py_ssize_t image, images, row, rows
     Span span  # output pixels, and the item's block of output (forward) or input channels
+    bint warming_up  # whether it is another group's, redone for what it carries over
     bint learning  # whether this strip adds to the weights' gradients
     bint first  # whether it is the first to: `mixing_grad` is then still unwritten
     const Py_ssize_t* pixel_offsets  # where each output pixel's patch starts in the window
@@ -39,6 +40,7 @@ cdef struct Strip:
     float* work[4]
     float* spatial_grad
     float* mixing_grad
+    Sink sink
     Lookahead ahead
 
 
@@ -52,6 +54,7 @@ cdef class WindowOp:
     cdef tuple in_shape, out_shape
     cdef Py_ssize_t spatial_size  # weights that work within a channel
     cdef Py_ssize_t mixing_size  # weights that mix channels; without any, channels are independent
+    cdef bint has_window  # if not, it reads the input and writes to the sink itself
     cdef float padding_value
     cdef Py_ssize_t tile  # windows cover whole squares of this many outputs a side
     cdef Py_ssize_t forward_pixels, backward_pixels  # the best size of a strip

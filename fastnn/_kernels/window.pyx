@@ -59,7 +59,7 @@ cdef class WindowOp:
         self.channels, self.filters = channels, filters
         self.in_shape, self.out_shape = in_shape, out_shape
         self.taps = self.down.kernel * self.across.kernel
-        self.tile = 1
+        self.tile, self.has_window = 1, True
         self.forward_block = self.backward_block = CHANNEL_BLOCK
         cdef Py_ssize_t inputs = self.down.stride * self.across.stride
         cdef Py_ssize_t per_pixel = padded(min(channels, CHANNEL_BLOCK)) * (inputs + 1)

@@ -10,6 +10,7 @@ from fastnn._fusion import Part
 from fastnn._geometry import Geometry, as_padding, slide
 from fastnn._kernels.conv import Convolution
 from fastnn._kernels.depthwise import Depthwise, Separable
+from fastnn._kernels.stencil import Depthwise3x3, Separable3x3
 from fastnn._kernels.window import WindowOp
 from fastnn._options import flag, pair, whole
 from fastnn._steps import Place
@@ -130,7 +131,7 @@ class DepthwiseConv2D(_Filtering):
         return {"weight": (*self.kernel_size, channels, self.depth_multiplier)}
 
     def _op_class(self, geometry: Geometry, channels: int) -> type[WindowOp]:
-        return Depthwise
+        return Depthwise3x3 if _is_stencil(geometry) else Depthwise
 
 
 class SeparableConv2D(_Filtering):
@@ -164,7 +165,12 @@ class SeparableConv2D(_Filtering):
         }
 
     def _op_class(self, geometry: Geometry, channels: int) -> type[WindowOp]:
-        return Separable
+        return Separable3x3 if _is_stencil(geometry) else Separable
+
+
+def _is_stencil(geometry: Geometry) -> bool:
+    """3x3, with stride 1, no dilation, and padding that keeps the size."""
+    return geometry == Geometry(geometry.size, geometry.size, (3, 3), padding=((1, 1), (1, 1)))
 
 
 class _RepeatChannels(PlainLayer):

@@ -193,7 +193,8 @@ class Builtin(ABC):
         return {
             name: value
             for name, value in options.items()
-            if value not in (default := parameters[name].default, (default, default))
+            if isinstance(value, np.ndarray)
+            or value not in (default := parameters[name].default, (default, default))
         }
 
     def __getstate__(self) -> dict[str, Any]:

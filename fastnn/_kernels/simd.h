@@ -51,6 +51,7 @@ typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4)));
 #define INLINE static inline __attribute__((always_inline))
 
 #define LANE(i) i
+#define MIRRORED(i) (LANES - 1 - i)
 #define LOW_PAIR(i) (i / 2 + i % 2 * LANES)
 #define HIGH_PAIR(i) (LOW_PAIR(i) + LANES / 2)
 #if defined(__clang__)
@@ -65,6 +66,7 @@ INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE ivec lane_numbers(void) { return (ivec){EACH_LANE(LANE)}; }
 INLINE vec zip_low(vec a, vec b) { return SHUFFLE(a, b, LOW_PAIR); }
 INLINE vec zip_high(vec a, vec b) { return SHUFFLE(a, b, HIGH_PAIR); }
+INLINE vec reverse_lanes(vec v) { return SHUFFLE(v, v, MIRRORED); }
 INLINE vec to_float(ivec v) { return __builtin_convertvector(v, vec); }
 INLINE ivec to_int(vec v) { return __builtin_convertvector(v, ivec); }
 INLINE uvec bits_of(vec v) { return (uvec)v; }
@@ -79,6 +81,9 @@ INLINE mask is_nan(vec a) { return _mm512_cmp_ps_mask(a, a, _CMP_UNORD_Q); }
 INLINE vec choose(mask m, vec a, vec b) { return _mm512_mask_blend_ps(m, b, a); }
 INLINE vec load_part(const float *p, int n) { return _mm512_maskz_loadu_ps((1u << n) - 1, p); }
 INLINE void store_part(float *p, vec v, int n) { _mm512_mask_storeu_ps(p, (1u << n) - 1, v); }
+INLINE vec load_bytes(const uint8_t *p) {
+    return to_float((ivec)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)p)));
+}
 #define X86(name) _mm512_##name##_ps
 #else
 typedef ivec mask;
@@ -93,6 +98,9 @@ INLINE vec load_part(const float *p, int n) {
 INLINE void store_part(float *p, vec v, int n) {
     _mm256_maskstore_ps(p, (__m256i)(lane_numbers() < n), v);
 }
+INLINE vec load_bytes(const uint8_t *p) {
+    return to_float((ivec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)p)));
+}
 #define X86(name) _mm256_##name##_ps
 #else
 INLINE vec choose(mask m, vec a, vec b) { return (vec)((m & (ivec)a) | (~m & (ivec)b)); }
@@ -103,6 +111,7 @@ INLINE void store_part(float *p, vec v, int n) {
     for (int i = 0; i < LANES - 1; i++)
         if (i < n) p[i] = v[i];
 }
+INLINE vec load_bytes(const uint8_t *p) { return to_float((ivec){p[0], p[1], p[2], p[3]}); }
 #define X86(name) _mm_##name##_ps
 #endif
 #endif

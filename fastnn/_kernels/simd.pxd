@@ -20,12 +20,14 @@ cdef extern from "simd.h" nogil:
     void store(float* target, vec value)
     vec load_part(const float* source, int count)  # count < LANES; the other lanes are 0
     void store_part(float* target, vec value, int count)
+    vec load_bytes(const unsigned char* source)  # LANES of them
     void prefetch(const void* address)  # into L2; any address is safe
 
     vec splat(float value)
     ivec lane_numbers()
     vec zip_low(vec a, vec b)  # a0 b0 a1 b1 ...
     vec zip_high(vec a, vec b)  # the same for the upper halves
+    vec reverse_lanes(vec value)
     vec to_float(ivec value)
     ivec to_int(vec value)  # rounds toward 0
     uvec bits_of(vec value)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field, is_dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 from numpy import ndarray
 
@@ -10,6 +10,7 @@ from fastnn._kernels import update
 from fastnn._kernels.memory import empty
 from fastnn._options import flag, fraction, non_negative, positive, real
 from fastnn._types import Array
+from fastnn.schedules import schedule_name
 
 Rate = float | Callable[[int], float]
 
@@ -39,9 +40,8 @@ class Optimizer(ABC):
     _schedule: str
 
     def __post_init__(self) -> None:
-        if callable(self.lr):
-            name = getattr(self.lr, "__qualname__", type(self.lr).__qualname__)
-            vars(self).update(_schedule=repr(self.lr) if is_dataclass(self.lr) else name)
+        if callable(self.lr) and not isinstance(self.lr, type):
+            vars(self).update(_schedule=schedule_name(self.lr))
         else:
             vars(self).update(lr=non_negative("lr", self.lr), _schedule="")
         if self.clip_norm is not None:

@@ -1,10 +1,32 @@
 """Rates that change. A schedule is any function from the step, counted from 0, to a rate."""
 
+import inspect
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, is_dataclass
+from functools import partial
+from numbers import Real
 
 from fastnn._options import fraction, non_negative, whole
+
+
+def schedule_name(schedule: object) -> str:
+    """Tells schedules apart, in any process: by their name and the numbers that they hold."""
+    if is_dataclass(schedule):
+        return repr(schedule)
+    held = list(getattr(schedule, "__dict__", {}).values())
+    if isinstance(schedule, partial):
+        schedule, held = schedule.func, [*schedule.args, *schedule.keywords.values()]
+    if inspect.isfunction(schedule):
+        held += [*schedule.__code__.co_consts, *(schedule.__defaults__ or ())]
+        with suppress(ValueError):  # it uses a variable that is not set yet
+            variables = inspect.getclosurevars(schedule)
+            held += [
+                value for _, value in sorted({**variables.globals, **variables.nonlocals}.items())
+            ]
+    name = getattr(schedule, "__qualname__", type(schedule).__qualname__)
+    return f"{name}({', '.join(str(value) for value in held if isinstance(value, Real))})"
 
 
 def _glide(start: float, end: float, progress: float) -> float:

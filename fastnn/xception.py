@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fastnn._arrays import as_size
 from fastnn._options import choice, flag, fraction, non_negative, whole
 from fastnn.layers.activation import Dropout, ReLU, Softmax
 from fastnn.layers.conv import Conv2D, SeparableConv2D
@@ -45,6 +46,9 @@ def XceptionNet(
     The head is a global average, dropout, a dense layer and softmax; `n_classes=None` stops after
     the average.
     """
+    insize = as_size(input_shape, "input_shape")
+    if isinstance(insize, list) or len(insize) not in (2, 3):
+        raise ValueError(f"input_shape must be (height, width, channels); got {input_shape!r}")
     entries = _entry_flow(entry_flow, first_two_conv, maxpool_block)
     exits = _checked_flow("exit_flow", _exit_entries(exit_flow), ("sconv_pool", "sconv"))
     repeats = whole("middle_flow_repeat", middle_flow_repeat, least=0, most=MOST_MIDDLE_BLOCKS)
@@ -64,7 +68,7 @@ def XceptionNet(
     layers.append(GlobalAvgPool2D())
     if n_classes is not None:
         layers += [Dropout(rate), Dense(whole("n_classes", n_classes)), Softmax()]
-    return MultiLayerNet(layers, insize=input_shape)
+    return MultiLayerNet(layers, insize)
 
 
 @dataclass

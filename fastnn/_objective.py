@@ -1,19 +1,23 @@
 """A net joined to its cost."""
 
+import math
+from collections import deque
 from typing import Any
 
 import numpy as np
 
-from fastnn._arrays import as_batch, count
+from fastnn._arrays import as_batch, count, each
 from fastnn._builtin import program_of
+from fastnn._labels import has_triplet
 from fastnn._steps import Plain, Sequence, Step
 from fastnn._types import Data, Grads
-from fastnn.costs import CategoricalCrossEntropyCost, CrossEntropyCost
+from fastnn.costs import CategoricalCrossEntropyCost, CrossEntropyCost, TripletCost
 from fastnn.layers.activation import Sigmoid, Softmax
-from fastnn.metrics import Metric
+from fastnn.metrics import Metric, NoMatchError, WholeSet
 
 # These costs take the last layer's input, where saturation has not yet lost anything.
 HEADS: dict[type, type] = {CategoricalCrossEntropyCost: Softmax, CrossEntropyCost: Sigmoid}
+LATEST = 4096  # in training, whole-set metrics see so many of the epoch's last outputs
 
 
 class Objective:
@@ -30,11 +34,19 @@ class Objective:
             self.body, self.head = Sequence(self.program.steps.leading), last
         self.samples = 0
         self.totals = dict.fromkeys(["loss", *metrics], 0.0)
+        self.whole_set = [name for name in metrics if isinstance(metrics[name], WholeSet)]
+        self.kept: deque[tuple[Data, Any]] = deque()  # outputs and targets, for those metrics
+        self.forgotten = 0  # samples that are no longer kept
+        self.training = False
+        self.lacks_triplets = isinstance(cost, TripletCost)
 
     def gradients(self, x: Data, y: Any) -> tuple[float, Grads]:
         """The batch's loss in training, and its gradient by the weights."""
         out, tape = self.body.forward(x, False)
-        if self.head is None:
+        self.training = True
+        if type(self.cost) is TripletCost:
+            loss, err = self.cost._with_gradient(out, y)
+        elif self.head is None:
             loss, err = float(self.cost.compute(out, y)), self.cost.gradient(out, y)
             err = as_batch(err, self.program.outsize, "the cost's gradient")
             if count(err) != count(x):
@@ -60,9 +72,34 @@ class Objective:
         if self.metrics and self.head is not None:
             out = self.head.infer(out)
         for name, metric in self.metrics.items():
-            self.totals[name] += float(np.mean(metric(out, y))) * samples
+            if name not in self.whole_set:
+                self.totals[name] += float(np.mean(metric(out, y))) * samples
+        if self.whole_set:
+            self.keep(out, y)
+        self.lacks_triplets = self.lacks_triplets and not has_triplet(y)
+
+    def keep(self, out: Data, y: Any) -> None:
+        self.kept.append((each(np.array, out), np.array(y)))
+        while self.training and self.samples - self.forgotten - count(self.kept[0][0]) >= LATEST:
+            self.forgotten += count(self.kept.popleft()[0])
+
+    def over_the_set(self, name: str) -> float:
+        outputs, targets = zip(*self.kept, strict=True)
+        out = each(lambda *batches: np.concatenate(batches), *outputs)
+        try:
+            return float(self.metrics[name](out, np.concatenate(targets)))
+        except NoMatchError:
+            if self.training:  # what a sampler happened to draw is no reason to end a run
+                return math.nan
+            raise
 
     def means(self) -> dict[str, float]:
         if not self.samples:
             raise ValueError("batch_fn yielded no batches")
-        return {name: total / self.samples for name, total in self.totals.items()}
+        if self.lacks_triplets:
+            raise ValueError(
+                "no batch held a triplet: two samples of one class and one of another. Check that "
+                "y holds classes, and draw batches with batch_fn=fastnn.sampling.ClassBatches()"
+            )
+        means = {name: total / self.samples for name, total in self.totals.items()}
+        return means | {name: self.over_the_set(name) for name in self.whole_set}

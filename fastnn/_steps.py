@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fastnn._arrays import as_batch, as_floats, as_numbers, as_size, count, each
+from fastnn._arrays import as_batch, as_floats, as_numbers, as_size, count, each, take
 from fastnn._kernels.elementwise import Function, apply
+from fastnn._kernels.memory import empty
 from fastnn._scope import current_scope, scope
 from fastnn._types import AnyArray, Data, Grads, Size
 
@@ -22,9 +23,10 @@ class Place(NamedTuple):
 
     prefix: str = ""  # of its names in `state` and `grads`
     frozen: bool = False
+    passes: int = 1  # how many samples go through it for each one that the outer net takes
 
-    def child(self, position: int, frozen: bool = False) -> Place:
-        return Place(f"{self.prefix}{position}.", self.frozen or frozen)
+    def child(self, position: int, frozen: bool = False, passes: int = 1) -> Place:
+        return Place(f"{self.prefix}{position}.", self.frozen or frozen, self.passes * passes)
 
 
 class Step(ABC):
@@ -199,6 +201,33 @@ class Branches(Step):
     def backprop(self, saved: Any, err: Data, grads: Grads, want_input: bool) -> Data:
         steps = enumerate(self.steps)
         return [step.backprop(saved[i], err[i], grads, want_input) for i, step in steps]
+
+
+class Shared(Step):
+    """A group's members go through one step, end to end as one batch."""
+
+    def __init__(self, step: Step, members: int) -> None:
+        self.step, self.members = step, members
+        self.frozen, self.learns, self.shares_output = step.frozen, step.learns, step.shares_output
+
+    def infer(self, x: Data) -> Data:
+        return self.split(self.step.infer(each(_end_to_end, *x)))
+
+    def forward(self, x: Data, want_input: bool) -> tuple[Data, Any]:
+        y, saved = self.step.forward(each(_end_to_end, *x), want_input)
+        return self.split(y), saved
+
+    def backprop(self, saved: Any, err: Data, grads: Grads, want_input: bool) -> Data:
+        in_err = self.step.backprop(saved, each(_end_to_end, *err), grads, want_input)
+        return self.split(in_err) if want_input else None
+
+    def split(self, batch: Data) -> Data:
+        samples = count(batch) // self.members
+        return [take(batch, slice(i * samples, (i + 1) * samples)) for i in range(self.members)]
+
+
+def _end_to_end(*arrays: AnyArray) -> AnyArray:
+    return np.concatenate(arrays, out=empty((sum(map(len, arrays)), *arrays[0].shape[1:])))
 
 
 class Skip(Step):

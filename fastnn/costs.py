@@ -1,15 +1,18 @@
 """Costs: how wrong an output is, and its derivative."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 
 from fastnn._arrays import as_floats, as_numbers
-from fastnn._kernels import rowwise
+from fastnn._kernels import rowwise, triplets
 from fastnn._kernels.elementwise import Function, apply
-from fastnn._options import fraction
+from fastnn._labels import as_labels, class_numbers
+from fastnn._options import choice, fraction, positive, real
 from fastnn._types import AnyArray, Array, Shape
+from fastnn.distance import pairwise
 
 TINY = np.float32(1e-12)  # stands in for a probability of 0, so that logarithms stay finite
 SLACK = 0.01  # by which probabilities may miss a sum of 1
@@ -225,3 +228,129 @@ def class_rows(y: Any, shape: Shape) -> Array:
         if wrong.size:
             raise ValueError(f"y holds the label {wrong[0]}, not one of the {shape[-1]} classes")
     return rowwise.one_hot(labels.reshape(shape[:-1]), shape[-1])
+
+
+def as_pair_labels(y: Any, shape: Shape) -> Array:
+    """The labels that go with distances of this shape."""
+    if math.prod(shape[1:]) != 1:
+        raise ValueError(
+            f"expected one distance for each pair; got shape {shape}. End the net with a distance, "
+            "as in MultiLayerNet([SiameseNet(tower), L2Distance()])"
+        )
+    labels = as_targets(y, shape)
+    if labels.size and not 0 <= labels.min() <= labels.max() <= 1:
+        hint = ". To make pairs from class labels, pass batch_fn=fastnn.sampling.BalancedPairs()"
+        raise ValueError(
+            "a pair's label is the distance wanted, 0 for alike and 1 for different; "
+            f"y holds {_outside_unit_range(labels) or 'nan'}{hint if labels.min() >= 0 else ''}"
+        )
+    return labels
+
+
+class PairCost(ErrorCost):
+    """A cost of the distance within each pair, whose label is 0 for alike and 1 for different."""
+
+    @abstractmethod
+    def _costs(self, d: AnyArray, y: AnyArray) -> Any: ...
+
+    @abstractmethod
+    def _slopes(self, d: AnyArray, y: AnyArray) -> Any:
+        """The derivative of each cost by its distance."""
+
+    def compute_each(self, out: Any, y: Any) -> Array:
+        out = as_output(out)
+        with np.errstate(all="ignore"):  # `train` reports what is not finite
+            return sum_each(self._costs(out, as_pair_labels(y, out.shape)))
+
+    def gradient(self, out: Any, y: Any) -> Any:
+        out = as_output(out)
+        with np.errstate(all="ignore"):
+            return self._slopes(out, as_pair_labels(y, out.shape)) / np.float32(max(len(out), 1))
+
+    def check_targets(self, outsize: Shape, y: Any) -> None:
+        as_pair_labels(y, (len(y), *outsize))
+
+
+class ExpCost(PairCost):
+    """`exp(-4 * (d - threshold) * (y - threshold))`, which pushes each distance `d` away from the
+    threshold, to its label's side. It suits distances of the order of 1."""
+
+    def __init__(self, threshold: float) -> None:
+        self.threshold = real("threshold", threshold, above=0, below=1)
+
+    def _costs(self, d: AnyArray, y: AnyArray) -> Any:
+        return np.exp(-4 * (d - self.threshold) * (y - self.threshold))
+
+    def _slopes(self, d: AnyArray, y: AnyArray) -> Any:
+        return -4 * (y - self.threshold) * self._costs(d, y)
+
+
+class ContrastiveCost(PairCost):
+    """`d**2 / 2` for an alike pair at distance `d`; `max(0, margin - d)**2 / 2` for a different
+    one (Hadsell, Chopra and LeCun, 2006)."""
+
+    def __init__(self, margin: float = 1) -> None:
+        self.margin = positive("margin", margin)
+
+    def _costs(self, d: AnyArray, y: AnyArray) -> Any:
+        return ((1 - y) * d * d + y * np.maximum(self.margin - d, 0) ** 2) / 2
+
+    def _slopes(self, d: AnyArray, y: AnyArray) -> Any:
+        return (1 - y) * d - y * np.maximum(self.margin - d, 0)
+
+
+class ChopraCost(PairCost):
+    """`2 / q * d**2` for an alike pair at distance `d`; `2 * q * exp(-2.77 * d / q)` for a
+    different one. `q` is the largest distance expected (Chopra, Hadsell and LeCun, 2005)."""
+
+    DECAY = 2.77
+
+    def __init__(self, q: float) -> None:
+        self.q = positive("q", q)
+
+    def _costs(self, d: AnyArray, y: AnyArray) -> Any:
+        return 2 * ((1 - y) * d * d / self.q + y * self.q * np.exp(-self.DECAY / self.q * d))
+
+    def _slopes(self, d: AnyArray, y: AnyArray) -> Any:
+        return 2 * ((1 - y) * 2 * d / self.q - y * self.DECAY * np.exp(-self.DECAY / self.q * d))
+
+
+class TripletCost(ErrorCost):
+    """The mean of `d(a, p) - d(a, n) + margin` over the triplets that `mining` takes from a batch.
+
+    `out` holds embeddings and `y` their classes. `d` is the L2 distance. The positive `p` is
+    another sample of the anchor `a`'s class, and the negative `n` is one of another class.
+
+    - "semi-hard": every triplet with `d(a, p) < d(a, n) < d(a, p) + margin`.
+    - "all": every triplet with `d(a, n) < d(a, p) + margin`.
+    - "hard": each anchor with its farthest positive and nearest negative, on that condition.
+
+    So triplets that cost nothing do not dilute the mean. With none taken, the cost is 0.
+    `compute_each` gives each anchor's part, scaled so that the parts average to the cost.
+    """
+
+    def __init__(self, margin: float = 0.2, mining: str = "semi-hard") -> None:
+        self.margin = positive("margin", margin)
+        self.mining = choice("mining", mining, triplets.RULES)
+
+    def compute_each(self, out: Any, y: Any) -> Array:
+        return self._mine(as_output(out), y)[0]
+
+    def gradient(self, out: Any, y: Any) -> Any:
+        return self._with_gradient(as_output(out), y)[1]
+
+    def check_targets(self, outsize: Shape, y: Any) -> None:
+        as_labels(y, len(y))
+
+    def _mine(self, out: Array, y: Any) -> tuple[Array, Array, float]:
+        """Each anchor's part of the cost, each distance's weight, and one triplet's."""
+        classes = class_numbers(y, len(out))
+        table = pairwise(out.reshape(len(out), math.prod(out.shape[1:])))
+        costs, counts, weights = triplets.mine(table, classes, self.margin, self.mining)
+        share = 1 / max(counts.sum(dtype=float), 1) if np.isfinite(table.max(initial=0)) else np.nan
+        return costs * np.float32(share * len(out)), weights, share
+
+    def _with_gradient(self, out: Array, y: Any) -> tuple[float, Array]:
+        """The cost and its gradient, from one mining."""
+        costs, weights, share = self._mine(out, y)
+        return costs.sum(dtype=float) / max(len(out), 1), triplets.gradient(out, weights, share)

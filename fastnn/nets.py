@@ -19,13 +19,14 @@ from fastnn._pretraining import pretrain_each, pretrain_stack
 from fastnn._program import Program, nets_in
 from fastnn._samples import as_samples, check_sample_size
 from fastnn._scope import scope
-from fastnn._steps import Branches, Place, Skip
+from fastnn._steps import Branches, Place, Shared, Skip
 from fastnn._types import AnyArray, Data, Grads, Shape, Size
 from fastnn._updating import Member
 from fastnn.optim import Optimizer
 
 NetT = TypeVar("NetT", bound="AbstractNet")
 DEEPEST_NESTING = 100
+MOST_TWINS = 100_000
 
 
 class AbstractNet(ABC):
@@ -302,6 +303,42 @@ class ParallelNet(Container):
 
     def _parts(self, place: Place) -> list[Part]:
         return [Branches(*(fuse(self._parts_of(i, place)) for i in range(len(self))))]
+
+
+class SiameseNet(Container):
+    """Sends all `n` members of a group through the one `net`, as one batch. So they share its
+    weights and batch statistics, and a step updates it once."""
+
+    def __init__(
+        self, net: Any, n: int = 2, insize: Any = None, *, optimizer: Optimizer | None = None
+    ) -> None:
+        self.n = whole("n", n, most=MOST_TWINS)
+        super().__init__([net], insize, optimizer)
+
+    def pretrain(self, x: Any, **options: Any) -> Any:
+        """Pretrains the net once, on the samples of all the members."""
+        joined = each(lambda *sets: np.concatenate([one[:] for one in sets]), *self._samples(x))
+        return pretrain_each(self._children, [joined], options)
+
+    def _insize_of_children(self) -> Size | None:
+        size = _known_insize(self[0])
+        return None if size is None else [size] * self.n
+
+    def _outsize_for(self, insize: Size) -> Size:
+        if not isinstance(insize, list) or insize != [insize[0]] * self.n:
+            raise ValueError(
+                f"SiameseNet takes a group of n={self.n} members of one size; got size {insize}"
+            )
+        return [_outsize_of(self[0], insize[0], "each member of the group")] * self.n
+
+    def _build(self, insize: Size) -> None:
+        _attach(self[0], as_size(insize[0]))
+
+    def _place_of(self, position: int, place: Place) -> Place:
+        return place.child(position, passes=self.n)
+
+    def _parts(self, place: Place) -> list[Part]:
+        return [Shared(fuse(self._parts_of(0, place)), self.n)]
 
 
 class Residual(Container):

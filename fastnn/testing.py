@@ -20,6 +20,7 @@ __all__ = ["check_cost", "check_net"]
 
 PROBES = 8  # elements tried in each array, besides the one with the largest gradient
 STEPS = (1e-2, 1e-3, 1e-4)  # large beats float32's rounding; small stays clear of kinks
+ROUNDING = 1e-6  # as a share of a net's largest gradient
 
 
 def check_net(net: Any, x: Any = None, *, tolerance: float = 0.02, seed: Seed = 0) -> None:
@@ -55,12 +56,14 @@ def check_net(net: Any, x: Any = None, *, tolerance: float = 0.02, seed: Seed = 
         )
     for inputs, gradient in zip(arrays_in(x), arrays_in(in_err), strict=True):
         _compare(f"{step.name}'s in_err", gradient, inputs, terms, tolerance, rng)
+    grads = {name: grads[name] for name in grads if not name.endswith("statistics")}
+    # Where terms cancel, as for a bias below a distance, a gradient is all rounding error.
+    floor = ROUNDING * max((np.abs(grad).max(initial=0) for grad in grads.values()), default=0)
     for name, gradient in grads.items():
-        if not name.endswith("statistics"):
-            weights, apply = _find_weights(net, name, gradient)
-            what = f"{step.name}'s gradient {name!r}"
-            _compare(what, gradient, weights, _after(apply, terms), tolerance, rng)
-            apply()
+        weights, apply = _find_weights(net, name, gradient)
+        what = f"{step.name}'s gradient {name!r}"
+        _compare(what, gradient, weights, _after(apply, terms), tolerance, rng, floor)
+        apply()
 
 
 def check_cost(cost: Any, out: Any, y: Any, *, tolerance: float = 0.02, seed: Seed = 0) -> None:
@@ -113,19 +116,21 @@ def _compare(
     terms: Callable[[], AnyArray],
     tolerance: float,
     rng: np.random.Generator,
+    floor: float = 0,
 ) -> None:
     """`gradient` claims to be that of `terms().sum()` by `values`, which it reads."""
     if gradient.shape != values.shape:
         raise AssertionError(f"{what} has shape {gradient.shape}, not {values.shape}")
     if not np.isfinite(gradient).all():
         raise AssertionError(f"{what} is not finite")
+    allowed = max(tolerance * np.abs(gradient).max(), floor)
     probes = [np.abs(gradient).argmax(), *rng.permutation(values.size)[:PROBES]]
     for index in (np.unravel_index(probe, values.shape) for probe in probes):
         estimates = []
         for step in STEPS:
             if (result := _slope(values, index, terms, step)) is not None:
                 slope, noise = result
-                if abs(slope - gradient[index]) <= tolerance * np.abs(gradient).max() + noise:
+                if abs(slope - gradient[index]) <= allowed + noise:
                     break
                 estimates.append(slope)
         else:

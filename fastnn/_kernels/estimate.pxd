@@ -1,0 +1,61 @@
+from libc.string cimport memcmp
+
+from fastnn._kernels.measure cimport COSINE, JACCARD, L1, L2, Metric
+from fastnn._kernels.simd cimport at_most, less, load, mask, splat, square_root, vec
+
+
+cdef struct Rows:
+    # Rows that are ready for products: moved by a common centre, and for the cosine of unit length.
+    float* data  # (rows, depth)
+    float* term  # (rows,) its share of a gap: sum(x^2), or sum(x) for L1 and Jaccard
+    float* size  # (rows,) what its rounding errors scale with; NaN if it cannot be trusted
+    float* mass  # (rows,) sum(x) before the move, for Jaccard
+
+cdef void find_centre(
+    Metric metric, float* sample, Py_ssize_t rows, Py_ssize_t depth, float* centre
+) noexcept nogil
+cdef void prepare(
+    Metric metric,
+    const float* source,
+    Py_ssize_t rows,
+    Py_ssize_t depth,
+    const float* centre,
+    Rows target,
+) noexcept nogil
+cdef void products(
+    Metric metric,
+    const float* a,
+    Py_ssize_t rows,
+    const float* b,
+    Py_ssize_t columns,
+    Py_ssize_t depth,
+    float* out,
+    Py_ssize_t pitch,
+) noexcept nogil
+
+
+cdef inline bint by_minima(Metric metric) noexcept nogil:
+    return metric == L1 or metric == JACCARD
+
+
+cdef inline Rows rows_from(Rows rows, Py_ssize_t first, Py_ssize_t depth) noexcept nogil:
+    return Rows(rows.data + first * depth, rows.term + first, rows.size + first, rows.mass + first)
+
+
+cdef inline vec gap_of(vec product, vec term, const float* terms) noexcept nogil:
+    return (term + load(terms)) - splat(2) * product
+
+
+cdef inline vec distance_of(Metric metric, vec gap, vec mass, const float* masses) noexcept nogil:
+    if metric == L2:
+        return square_root(gap)
+    if metric == COSINE:
+        return at_most(gap * splat(0.5), splat(2))
+    if metric == JACCARD:  # 2 sum max(a, b) = sum a + sum b + sum |a - b|
+        return at_most((gap + gap) / ((mass + load(masses)) + gap), splat(1))
+    return gap
+
+
+cdef inline bint all_lanes(mask condition) noexcept nogil:
+    cdef mask everywhere = less(splat(0), splat(1))
+    return memcmp(&condition, &everywhere, sizeof(mask)) == 0

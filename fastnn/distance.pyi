@@ -1,0 +1,9 @@
+from typing import Any
+
+from fastnn._types import Array, Indices
+
+__all__ = ["knn", "paired", "pairwise"]
+
+def pairwise(a: Any, b: Any = None, metric: str = "l2") -> Array: ...
+def paired(a: Any, b: Any, metric: str = "l2") -> Array: ...
+def knn(queries: Any, database: Any, k: int, metric: str = "l2") -> tuple[Array, Indices]: ...

@@ -1,0 +1,117 @@
+"""Distances between vectors, and exact nearest neighbours.
+
+The metrics are "l1", "l2", "sqeuclidean", "cosine" (1 - cos) and "jaccard" (1 - sum(min) /
+sum(max), for values >= 0). Under the last two, a zero vector is at 0 from another and at 1 from all
+else. Vectors are rows. Arrays of any real dtype are read as float32, a part at a time.
+"""
+
+import numpy as np
+
+from fastnn._kernels.measure cimport metric_named
+from fastnn._kernels.memory cimport empty
+
+from fastnn._arrays import as_floats, as_numbers
+from fastnn._kernels.compare import Search, Table
+from fastnn._kernels.measure import distances, refuse_negatives
+from fastnn._options import whole
+
+__all__ = ["knn", "paired", "pairwise"]
+
+PART_FLOATS = 1 << 23  # read at a time: bounds the copies, and the wait for an interrupt
+PART_ROWS = 1 << 13  # of the left operand
+
+
+def pairwise(a, b=None, metric="l2"):
+    """The distance from each row of `a` to each row of `b` (by default, of `a`): (len(a), len(b)).
+
+    A single vector in place of either matrix leaves its axis out.
+    """
+    metric_named(metric)
+    a, b, shape = _as_matrices(a, "a", a if b is None else b, "b")
+    out, table = empty((len(a), len(b))), Table(metric, len(a), b)
+    for rows, left in _parts(a, "a", metric, PART_ROWS):
+        for columns, right in _parts(b, "b", metric):
+            table.fill(left, right, out[rows, columns])
+    return out.reshape(shape[0] + shape[1])[()]
+
+
+def paired(a, b, metric="l2"):
+    """The distance from each row of `a` to the same row of `b`; for two vectors, one number."""
+    metric_named(metric)
+    a, b, shape = _as_matrices(a, "a", b, "b")
+    if shape[0] != shape[1]:
+        a_shape, b_shape = [rows + a.shape[1:] for rows in shape]
+        raise ValueError(f"a and b must have one shape; got {a_shape} and {b_shape}")
+    out = empty((len(a),))
+    for (rows, left), (_, right) in zip(_parts(a, "a", metric), _parts(b, "b", metric)):
+        out[rows] = distances(metric, left, right)
+    return out.reshape(shape[0])[()]
+
+
+def knn(queries, database, k, metric="l2"):
+    """Each query's `k` nearest rows of `database`, as `(distances, indices)`, nearest first.
+
+    Both are (len(queries), k), or (k,) for a single vector. The search is exact: the distances are
+    those of `paired`, and the lower index wins a tie. `database` may be a memmap of any size.
+    """
+    metric_named(metric)
+    queries, database, shape = _as_matrices(queries, "queries", database, "database")
+    if not shape[1]:
+        raise ValueError(f"database must have shape (N, length); got {database.shape[1:]}")
+    k = whole("k", k)
+    if k > len(database):
+        raise ValueError(f"k must be at most the database's {len(database)} rows; got {k}")
+    nearest = empty((len(queries), k))
+    indices = np.empty((len(queries), k), np.intp)
+    search = Search(metric, len(queries), database)
+    for rows, asked in _parts(queries, "queries", metric, min(PART_ROWS, PART_FLOATS // k)):
+        search.start(asked, k, len(database))
+        for columns, part in _parts(database, "database", metric):
+            search.scan(part, columns.start)
+            if search.met_non_finite:
+                _refuse_non_finite(asked, "queries", rows.start)
+                _refuse_non_finite(part, "database", columns.start)
+        search.finish(nearest[rows], indices[rows])
+    if np.isinf(nearest[:, k - 1]).any():
+        raise ValueError("the distances are too large for float32: scale queries and database down")
+    return nearest.reshape(shape[0] + (k,)), indices.reshape(shape[0] + (k,))
+
+
+def _as_matrices(a, a_name, b, b_name):
+    """Both as matrices, unread, and the axes that each gives a result: none for a single vector."""
+    a, b = as_numbers(a, a_name), as_numbers(b, b_name)
+    for array, name in ((a, a_name), (b, b_name)):
+        if array.ndim not in (1, 2) or not array.shape[array.ndim - 1]:
+            hint = f". Flatten it with {name}.reshape(len({name}), -1)" if array.ndim > 2 else ""
+            raise ValueError(
+                f"{name} must have shape (N, length) or (length,), with a length of at least 1; "
+                f"got {array.shape}{hint}"
+            )
+    shape = a.shape[: a.ndim - 1], b.shape[: b.ndim - 1]
+    a, b = np.atleast_2d(a, b)
+    if a.shape[1] != b.shape[1]:
+        hint = ""
+        if len(a) == len(b) > 1:
+            hint = f". Vectors lie along the first axis: pass {a_name}.T and {b_name}.T if need be"
+        raise ValueError(
+            f"the vectors of {a_name} and {b_name} must have one length; "
+            f"got {a.shape[1]} and {b.shape[1]}{hint}"
+        )
+    return a, b, shape
+
+
+def _parts(matrix, name, metric, most_rows=PART_FLOATS):
+    """Slices of the rows, each with its values in the form that kernels take."""
+    step = max(min(PART_FLOATS // matrix.shape[1], most_rows), 1)
+    for start in range(0, len(matrix), step):
+        rows = slice(start, start + step)
+        part = as_floats(matrix[rows], name)
+        refuse_negatives(metric, part, name)
+        yield rows, part
+
+
+def _refuse_non_finite(part, name, first):
+    for row, column in np.argwhere(~np.isfinite(part))[:1]:
+        raise ValueError(
+            f"{name} must be finite to be searched, but row {first + row} holds {part[row, column]}"
+        )

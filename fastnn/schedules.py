@@ -17,7 +17,7 @@ def schedule_name(schedule: object) -> str:
         return repr(schedule)
     held = list(getattr(schedule, "__dict__", {}).values())
     if isinstance(schedule, partial):
-        schedule, held = schedule.func, [*schedule.args, *schedule.keywords.values()]
+        held, schedule = [*schedule.args, *schedule.keywords.values()], schedule.func
     if inspect.isfunction(schedule):
         held += [*schedule.__code__.co_consts, *(schedule.__defaults__ or ())]
         with suppress(ValueError):  # it uses a variable that is not set yet

@@ -110,6 +110,10 @@ def test_a_schedule_goes_on_while_it_is_the_same_and_restarts_when_it_changes():
     assert next_rates(layer, 2) == [16, 8]
 
 
+def rising_from(start):
+    return lambda step: start + step
+
+
 def rising(step, start):
     return start + step
 
@@ -119,7 +123,7 @@ def rising(step, start):
     [
         [lambda step: 1 + step, lambda step: 5 + step],
         [lambda step, start=start: start + step for start in (1, 5)],
-        [(lambda start: lambda step: start + step)(start) for start in (1, 5)],
+        [rising_from(1), rising_from(5)],
         [functools.partial(rising, start=start) for start in (1, 5)],
     ],
 )

@@ -1,0 +1,447 @@
+"""Gibbs sampling in a restricted Boltzmann machine: one layer's states from the other's.
+
+The weights exist once, in panels of hidden units. Going down, each block is transposed into L1 as
+it is needed. Binary states are also kept as bits, and their product is a sum of the rows of weights
+whose bit is set. Bias, activation and sampling follow while a block of the product is in cache.
+"""
+
+from collections import namedtuple
+
+import numpy as np
+
+from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport INFINITY
+from libc.stdint cimport uint32_t, uint64_t
+from libc.string cimport memcpy
+
+from fastnn._kernels.gemm cimport (
+    Panels,
+    Product,
+    multiply,
+    padded_rows,
+    pitch_for,
+    product_of,
+    row_major,
+)
+from fastnn._kernels.memory cimport data_of, empty, floats
+from fastnn._kernels.parallel cimport Job, threads_for
+from fastnn._kernels.random cimport normal_pair, subkey, uniform
+from fastnn._kernels.simd cimport (
+    LANES,
+    PANEL,
+    TILE_VECTORS,
+    at_least,
+    at_most,
+    ceil_div,
+    choose,
+    first_lane,
+    first_lanes,
+    lane_bits,
+    lane_sum,
+    less,
+    less_equal,
+    load,
+    load_some,
+    lowest_bit,
+    mask,
+    round_up,
+    splat,
+    square_root,
+    store,
+    transpose,
+    vec,
+)
+from fastnn._kernels.vmath cimport exponential, logarithm, sigmoid
+
+cdef enum:
+    WORD = 64  # units whose bits share a word
+    STRIP_VECTORS = 8  # sums in flight, which hide the latency of an addition
+    STRIP = STRIP_VECTORS * LANES  # a WORD of rows this wide fits L1
+    MOST_ROWS = 128  # in a work item
+    LEAST_ROWS = 16
+    SIGNAL_CYCLES = 200_000_000  # between looks for Ctrl-C, each of which waits for the GIL
+
+Model = namedtuple("Model", "panels visible_bias hidden_bias visible hidden")  # the last are Kinds
+
+
+cdef tuple panels_shape(Py_ssize_t visible, Py_ssize_t hidden):
+    return round_up(hidden, STRIP) // PANEL, round_up(visible, LANES), PANEL
+
+
+def to_panels(weight):
+    """A copy of `weight` (visible, hidden), laid out for a `Machine`."""
+    panels = empty(panels_shape(weight.shape[0], weight.shape[1]))
+    panels.fill(0)
+    for panel, columns in _matching(panels, weight):
+        panel[...] = columns
+    return panels
+
+
+def from_panels(panels, shape):
+    weight = empty(shape)
+    for panel, columns in _matching(panels, weight):
+        columns[...] = panel
+    return weight
+
+
+def _matching(panels, weight):
+    for first in range(0, weight.shape[1], PANEL):
+        columns = weight[:, first:first + PANEL]
+        yield panels[first // PANEL, :len(weight), :columns.shape[1]], columns
+
+
+cdef inline void sum_rows_of(
+    const uint64_t* words, Py_ssize_t rows, Panels weights, float* out, bint add, int vectors
+) noexcept nogil:
+    cdef vec sums[STRIP_VECTORS]
+    cdef const float* chosen
+    cdef uint64_t bits
+    cdef Py_ssize_t row
+    cdef int j
+    for row in range(rows):
+        for j in range(vectors):
+            sums[j] = load(out + j * LANES) if add else splat(0)
+        bits = words[row]
+        while bits:
+            chosen = weights.data + lowest_bit(bits) * weights.row_step
+            bits &= bits - 1
+            for j in range(vectors):
+                sums[j] = sums[j] + load(
+                    chosen + j // TILE_VECTORS * weights.panel_step + j % TILE_VECTORS * LANES
+                )
+        for j in range(vectors):
+            store(out + j * LANES, sums[j])
+        out += STRIP
+
+
+cdef void sum_rows(
+    const uint64_t* words, Py_ssize_t rows, Panels weights, Py_ssize_t columns, float* out, bint add
+) noexcept nogil:
+    """out (rows, STRIP) = the bits of `words` (rows, WORD) @ weights, or += if `add`."""
+    if columns > STRIP // 2:
+        sum_rows_of(words, rows, weights, out, add, STRIP_VECTORS)
+    elif columns > LANES:
+        sum_rows_of(words, rows, weights, out, add, STRIP_VECTORS // 2)
+    else:
+        sum_rows_of(words, rows, weights, out, add, 1)
+
+
+cdef void transpose_block(
+    Panels weights, Py_ssize_t hidden, Py_ssize_t depth, Py_ssize_t columns, float* target
+) noexcept nogil:
+    """Writes (depth, STRIP): the first `columns` visible units' weights, from unit `hidden` on."""
+    cdef vec square[LANES]
+    cdef const float* source
+    cdef Py_ssize_t j, k
+    cdef int i
+    for j from 0 <= j < columns by LANES:
+        for k from 0 <= k < depth by LANES:
+            source = weights.data + (hidden + k) // PANEL * weights.panel_step + j * PANEL
+            for i in range(LANES):
+                square[i] = load(source + i * PANEL + k % PANEL)
+            transpose(square)
+            for i in range(LANES):
+                store(target + (k + i) * STRIP + j, square[i])
+
+
+cdef inline vec log_normaliser(Kind kind, vec activation) noexcept nogil:
+    """The log of exp(activation * state), summed over a unit's states; up to a constant."""
+    if kind == GAUSSIAN:
+        return activation * activation * splat(0.5)
+    cdef vec small = exponential(at_most(activation, -activation))
+    return at_least(activation, splat(0)) + logarithm(splat(1) + small)
+
+
+cdef inline mask kept_units(
+    const Layer* layer, Py_ssize_t row, Py_ssize_t unit
+) noexcept nogil:
+    """Which lanes hold a unit that exists and has not been dropped from this row."""
+    cdef mask kept = first_lanes(layer.units - unit)
+    if layer.dropout:
+        kept &= less_equal(
+            splat(layer.dropout), uniform(subkey(layer.dropout_key, row), <uint32_t>unit)
+        )
+    return kept
+
+
+cdef inline void store_bits(
+    States* states, Py_ssize_t capacity, Py_ssize_t row, Py_ssize_t unit, uint64_t bits
+) noexcept nogil:
+    """Those of one panel, which are whole bytes of a little-endian word."""
+    cdef char* word = <char*>(states.bits + unit // WORD * capacity + row)
+    memcpy(word + unit % WORD // 8, &bits, PANEL // 8)
+
+
+cdef inline float respond(
+    Machine machine, const Layer* layer, Kind kind, const float* sums, Py_ssize_t row,
+    Py_ssize_t first, Py_ssize_t end,
+) noexcept nogil:
+    """Turns one row's `sums` into the units from `first` to `end`. Returns their measure."""
+    cdef HalfStep step = machine.step
+    cdef uint64_t bits, key = subkey(step.key, machine.first_row + row)
+    cdef Py_ssize_t panel, unit, at
+    cdef vec activation, mean, state, noise, spare, change, zero = splat(0), total = zero
+    cdef mask kept, on
+    cdef int j
+    for panel from first <= panel < end by PANEL:
+        bits = 0
+        for j in range(TILE_VECTORS):
+            unit = panel + j * LANES
+            if unit >= end:
+                break
+            at, kept = row * layer.pitch + unit, kept_units(layer, machine.first_row + row, unit)
+            activation = load(sums + unit - first) * splat(step.scale) + load(step.bias + unit)
+            if kind == BINARY:
+                mean = sigmoid(activation)
+            else:
+                mean = at_least(activation, zero) if kind == RECTIFIED else activation
+            state = mean = choose(kept, mean, zero)
+            if step.sample and kind == BINARY:
+                on = less(uniform(key, <uint32_t>unit), mean)
+                state = choose(on, splat(1), zero)
+                bits |= lane_bits(on) << (j * LANES)
+            elif step.sample:
+                noise = spare if j % 2 else normal_pair(key, <uint32_t>unit, &spare)
+                if kind == RECTIFIED:
+                    state = at_least(activation + noise * square_root(sigmoid(activation)), zero)
+                else:
+                    state = activation + noise
+                state = choose(kept, state, zero)
+            if step.means:
+                store(step.means + at, mean)
+            if step.target:
+                store(step.target.values + at, state)
+            if step.measure == SQUARED_ERROR:
+                change = mean - load(step.reference + at)
+                total = total + change * change
+            elif step.measure == LOG_NORMALISER:
+                change = log_normaliser(kind, activation * splat(step.earlier))
+                total = total + choose(kept, log_normaliser(kind, activation) - change, zero)
+        if step.sample and kind == BINARY:
+            store_bits(step.target, machine.capacity, row, panel, bits)
+    return first_lane(lane_sum(total)) if step.measure else 0
+
+
+cdef class Machine(Job):
+    """Up to `capacity` Gibbs chains of a `Model`. It reads the panels, and copies the biases."""
+
+    def __init__(self, model, Py_ssize_t capacity):
+        self.arrays = [model.panels]
+        self.visible = self.new_layer(model.visible, model.visible_bias)
+        self.hidden = self.new_layer(model.hidden, model.hidden_bias)
+        shape = panels_shape(self.visible.units, self.hidden.units)
+        self.panel_step = shape[1] * PANEL
+        self.weights = floats(model.panels, shape[0] * self.panel_step)
+        self.capacity = self.rows = max(capacity, 1)
+        self.visible_states = self.new_states(&self.visible)
+        self.hidden_states = self.new_states(&self.hidden)
+        widest = max(self.visible.units, self.hidden.units)
+        self.measures = self.zeros(ceil_div(widest, PANEL) * self.capacity)
+        self.threads = threads_for(cycles_of(self) / 4)
+        self.reserve_scratch((MOST_ROWS + WORD) * STRIP)
+
+    cdef float* zeros(self, Py_ssize_t size) except NULL:
+        array = empty((size,))
+        array.fill(0)
+        self.arrays.append(array)
+        return data_of(array)
+
+    cdef Layer new_layer(self, Kind kind, bias) except *:
+        cdef Py_ssize_t units = len(bias), pitch = pitch_for(units)
+        cdef Layer layer = Layer(kind, units, pitch, self.zeros(pitch), 0, 0)
+        memcpy(layer.bias, floats(bias, units), units * sizeof(float))
+        return layer
+
+    cdef States new_states(self, const Layer* layer, Py_ssize_t batches=1) except *:
+        cdef float* values = self.zeros(batches * self.capacity * layer.pitch)
+        cdef float* bits = self.zeros(2 * ceil_div(layer.units, WORD) * self.capacity)
+        return States(values, <uint64_t*>bits, True)
+
+    cdef int reserve_scratch(self, Py_ssize_t size) except -1:
+        if size > self.scratch_size:
+            self.scratch_size = round_up(size, 1024)
+            self.arrays.append(empty((self.threads, self.scratch_size)))
+            self.scratch = data_of(self.arrays[len(self.arrays) - 1])
+        return 0
+
+    cdef void launch(self, int phase, Py_ssize_t items) noexcept nogil:
+        self.phase = phase
+        self.share(items, self.threads if items > 1 else 1, self.scratch, self.scratch_size)
+
+    cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
+        if self.phase == LOADING:
+            self.load_row(item)
+        else:
+            self.step_block(item, scratch)
+
+    cdef void load_row(self, Py_ssize_t row) noexcept nogil:
+        cdef Batch batch = self.batch
+        cdef Py_ssize_t panel, unit, units = batch.layer.units
+        cdef const float* source = batch.data + (batch.picks[row] if batch.picks else row) * units
+        cdef float* target = batch.target.values + row * batch.layer.pitch
+        cdef vec value, zero = splat(0), one = splat(1)
+        cdef uint64_t bits, all_lanes = lane_bits(less(zero, one))
+        cdef uint64_t in_range = all_lanes, binary = all_lanes
+        cdef mask on
+        for panel from 0 <= panel < units by PANEL:
+            bits = 0
+            for unit from panel <= unit < min(panel + PANEL, units) by LANES:
+                value = load_some(source + unit, units - unit)
+                in_range &= lane_bits(
+                    less_equal(splat(batch.low), value) & less_equal(value, splat(batch.high))
+                )
+                value = choose(kept_units(batch.layer, self.first_row + row, unit), value, zero)
+                store(target + unit, value)
+                on = less(zero, value)
+                bits |= lane_bits(on) << (unit - panel)
+                value = value - choose(on, one, zero)
+                binary &= lane_bits(less_equal(value, zero) & less_equal(zero, value))
+            store_bits(batch.target, self.capacity, row, panel, bits)
+        if in_range != all_lanes:
+            self.batch.in_range = False
+        if binary != all_lanes and batch.target.binary:
+            batch.target.binary = False
+
+    cdef Py_ssize_t blocks_for(self, Py_ssize_t strips, Py_ssize_t rows) noexcept nogil:
+        """Into how many blocks to cut `rows` for the threads to have even shares of the strips."""
+        if strips % self.threads == 0:
+            return 1
+        return max(min(ceil_div(3 * self.threads, strips), rows // LEAST_ROWS), 1)
+
+    cdef HalfStep plain_step(self, bint up, const States* source, States* target) noexcept nogil:
+        """Gives `target` the means. What dropout leaves of `source` is scaled up."""
+        cdef float dropout = self.visible.dropout if up else self.hidden.dropout
+        cdef const float* bias = self.hidden.bias if up else self.visible.bias
+        return HalfStep(
+            up, source, target, False, 0, 1 / (1 - dropout), bias, NULL, NOTHING, NULL, 0
+        )
+
+    cdef int take(self, HalfStep step) except -1 nogil:
+        """Runs a half step, unless Ctrl-C has been pressed."""
+        self.unchecked_cycles += cycles_of(self)
+        if self.unchecked_cycles > SIGNAL_CYCLES:
+            self.unchecked_cycles = 0
+            with gil:
+                PyErr_CheckSignals()
+        cdef const Layer* layer = &self.hidden if step.up else &self.visible
+        self.step = step
+        self.width = PANEL if step.up and not step.source.binary else STRIP
+        self.strips = ceil_div(layer.units, self.width)
+        self.blocks = max(self.blocks_for(self.strips, self.rows), ceil_div(self.rows, MOST_ROWS))
+        if step.target:
+            step.target.binary = step.sample and layer.kind == BINARY
+        self.launch(STEPPING, self.strips * self.blocks)
+        return 0
+
+    cdef void step_block(self, Py_ssize_t item, float* scratch) noexcept nogil:
+        cdef Layer layer = self.hidden if self.step.up else self.visible
+        cdef Py_ssize_t strip = item // self.blocks, block = item % self.blocks
+        cdef Py_ssize_t first = strip * self.width, end = min(first + self.width, layer.units)
+        cdef Py_ssize_t row, top = self.rows * block // self.blocks
+        cdef Py_ssize_t bottom = self.rows * (block + 1) // self.blocks
+        cdef float* measures = self.measures + strip * self.capacity
+        cdef const float* sums
+        cdef float measure
+        weigh(self, top, bottom - top, first, end - first, scratch)
+        for row in range(top, bottom):
+            sums = scratch + (row - top) * STRIP
+            if layer.kind == BINARY:
+                measure = respond(self, &layer, BINARY, sums, row, first, end)
+            else:
+                measure = respond(self, &layer, layer.kind, sums, row, first, end)
+            if self.step.measure:
+                measures[row] = measure
+
+    cdef double measured(self, Py_ssize_t row) noexcept nogil:
+        """What the last half step measured for a row."""
+        cdef double total = 0
+        cdef Py_ssize_t strip
+        for strip in range(self.strips):
+            total += self.measures[strip * self.capacity + row]
+        return total
+
+    def load(self, bint hidden, values):
+        """Sets one layer's states. Their number is that of the chains from now on."""
+        cdef const Layer* layer = &self.hidden if hidden else &self.visible
+        cdef States* target = &self.hidden_states if hidden else &self.visible_states
+        if not 0 < len(values) <= self.capacity:
+            raise ValueError(f"expected 1 to {self.capacity} rows; got {len(values)}")
+        cdef const float* data = floats(values, len(values) * layer.units)
+        self.rows, target.binary = len(values), True
+        self.batch = Batch(data, NULL, layer, target, -INFINITY, INFINITY, True)
+        with nogil:
+            self.launch(LOADING, self.rows)
+
+    def states(self, bint hidden):
+        """A view of one layer's states, good until the machine's next call or its end."""
+        cdef Layer layer = self.hidden if hidden else self.visible
+        cdef float* values = self.hidden_states.values if hidden else self.visible_states.values
+        return np.asarray(<float[:self.rows, :layer.pitch]>values)[:, :layer.units]
+
+    def update(self, bint hidden, key=None, float scale=1, bias=None, earlier=None):
+        """Sets one layer from the other: to draws if there is a `key`, or else to the means.
+
+        `scale` multiplies the weights, and `bias` replaces the layer's own from now on. With
+        `earlier`, it returns for each chain by how much the layer's log normaliser exceeds that at
+        `earlier` times its activation.
+        """
+        cdef Layer layer = self.hidden if hidden else self.visible
+        cdef States* target = &self.hidden_states if hidden else &self.visible_states
+        cdef States* source = &self.visible_states if hidden else &self.hidden_states
+        cdef HalfStep step = self.plain_step(hidden, source, target)
+        cdef Py_ssize_t row
+        step.scale = scale
+        if bias is not None:
+            memcpy(layer.bias, floats(bias, layer.units), layer.units * sizeof(float))
+        if key is not None:
+            step.sample, step.key = True, key
+        if earlier is not None:
+            step.measure, step.earlier = LOG_NORMALISER, earlier
+        with nogil:
+            self.take(step)
+        if earlier is None:
+            return None
+        cdef double[::1] gains = np.empty(self.rows)
+        for row in range(self.rows):
+            gains[row] = self.measured(row)
+        return gains.base
+
+
+cdef inline double cycles_of(Machine machine) noexcept nogil:
+    """Roughly, of a half step on one core."""
+    cdef double visible = machine.visible.pitch, hidden = machine.hidden.pitch
+    return (machine.rows + 4) * (visible * hidden / 2 + 10 * (visible + hidden)) / LANES + 500
+
+
+cdef void weigh(
+    Machine machine, Py_ssize_t top, Py_ssize_t rows, Py_ssize_t first, Py_ssize_t columns,
+    float* sums,
+) noexcept nogil:
+    """Writes a block of the half step's product to `sums` (MOST_ROWS, STRIP), with WORD more rows
+    after it as scratch."""
+    cdef bint up = machine.step.up
+    cdef States source = machine.step.source[0]
+    cdef Layer layer = machine.visible if up else machine.hidden
+    cdef Panels block, weights = Panels(machine.weights, PANEL, machine.panel_step, up)
+    cdef Py_ssize_t k, depth, most = layer.units if up and not source.binary else WORD
+    cdef Product product
+    weights.data += first // PANEL * weights.panel_step if up else first * PANEL
+    for k from 0 <= k < layer.units by most:
+        depth = min(layer.units - k, most)
+        if up:
+            block = weights
+            block.data += k * PANEL
+        else:
+            transpose_block(weights, k, depth, columns, sums + MOST_ROWS * STRIP)
+            block = padded_rows(sums + MOST_ROWS * STRIP, STRIP)
+        if source.binary:
+            sum_rows(
+                source.bits + k // WORD * machine.capacity + top, rows, block, columns, sums, k > 0
+            )
+        else:
+            product = product_of(
+                rows, columns, depth, row_major(source.values + top * layer.pitch + k, layer.pitch),
+                block, row_major(sums, STRIP),
+            )
+            product.accumulate = k > 0
+            multiply(&product)

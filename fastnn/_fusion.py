@@ -10,11 +10,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastnn._geometry import pointwise
 from fastnn._kernels import passes
-from fastnn._kernels.operand import Operand
+from fastnn._kernels.operand import Choices, Operand
+from fastnn._kernels.pool import MaxPool
 from fastnn._kernels.window import WindowOp
 from fastnn._steps import Place, Plain, Sequence, Step
 from fastnn._types import Array, Data, Doubles, Grads, Shape
@@ -43,6 +44,15 @@ class Slide:
 Part = Step | Normalize | Slide  # what layers hand to `fuse`
 
 
+class Taped(NamedTuple):
+    """What a link keeps for the way back."""
+
+    x: Array | None  # the input, unless nothing needs it
+    operand: Operand  # what the gradient passes through; of a max-pool, only the inputs it chose
+    moments: Doubles | None
+    choices: Choices | None
+
+
 class Link:
     norm: BatchNorm | None
     layer: WindowLayer | None
@@ -52,10 +62,46 @@ class Link:
         self.norm, self.norm_prefix = (norm.layer, norm.place.prefix) if norm else (None, "")
         self.layer, self.prefix = (slide.layer, slide.place.prefix) if slide else (None, "")
         if slide:
-            self.op = slide.layer._op
+            self.op, self.in_shape = slide.layer._op, slide.layer._op.in_shape
         elif norm:  # with no window layer to ride on, it needs a pass of its own
-            self.op = _copying(norm.layer._in_shape)
+            self.op, self.in_shape = _copying(norm.layer._in_shape), norm.layer._in_shape
+        self.pool = self.op if isinstance(self.op, MaxPool) else None
+        self.op_back = _copying(self.op.out_shape) if self.pool else self.op
         self.learns = bool(norm or (slide and slide.layer._state))
+
+    def forward(
+        self, x: Array, moments: Doubles | None, frozen: bool, addend: Data, want_moments: bool
+    ) -> tuple[Array, Doubles | None, Taped]:
+        """`moments` are those of `x`, if the link below has gathered them."""
+        affine = None
+        if self.norm is not None:
+            moments, affine = self.norm._normalize(x, moments, frozen)
+        operand = Operand(x, affine, self.relu)
+        weights = None if self.layer is None else self.layer._weights
+        choices = None if self.pool is None else self.pool.choices(len(x))
+        y, gathered = passes.forward(self.op, operand, weights, addend, want_moments, choices)
+        if choices is not None:
+            operand = Operand(choices.values, affine, self.relu)
+        return y, gathered, Taped(None if affine is None else x, operand, moments, choices)
+
+    def backward(
+        self, taped: Taped, err: Operand, grads: Grads | None, want_input: bool, addend: Data
+    ) -> Operand | None:
+        """The gradient by the input, still to be computed if it passes batch norm or a max-pool."""
+        x, operand, moments, choices = taped
+        norm, layer, learns = self.norm, self.layer, grads is not None
+        weights = None if layer is None else layer._weights
+        in_err, spatial, mixing, bias, sums = passes.backward(
+            self.op_back, operand, weights, err, addend, want_input or norm is not None, learns
+        )
+        if layer is not None and grads is not None:
+            layer._name_gradients(grads, self.prefix, spatial, mixing, bias)
+        if norm is not None and moments is not None:
+            affine = norm._backward(moments, operand.affine, sums, grads, self.norm_prefix)
+            return Operand(x, affine, False, in_err, choices)
+        if in_err is None:
+            return None
+        return Operand(in_err) if choices is None else Operand(None, None, False, in_err, choices)
 
 
 def _copying(shape: Shape) -> WindowOp:
@@ -69,36 +115,39 @@ class Chain(Step):
         self.links, self.frozen = links, frozen
         self.learns = not frozen and any(link.learns for link in links)
         self.next_has_norm = [not frozen and link.norm is not None for link in links[1:]] + [False]
+        # In inference, a closing batch norm is applied as the link before it writes.
+        self.closing = links[-1] if len(links) > 1 and links[-1].layer is None else None
+        self.inferring = links[:-1] if self.closing else links
+        pending = links[0].norm or links[0].pool
+        self.settling = _copying(links[0].in_shape) if pending else None  # of the input's gradient
 
     def infer(self, x: Data) -> Data:
         return self.infer_plus(x, None)
 
     def infer_plus(self, x: Data, addend: Data) -> Data:
-        last = self.links[-1]
-        for link in self.links:
+        last, closing = self.inferring[-1], self.closing
+        for link in self.inferring:
             norm, layer = link.norm, link.layer
             operand = Operand(x, None if norm is None else norm._running_affine, link.relu)
             weights = None if layer is None else layer._weights
-            x = passes.forward(link.op, operand, weights, addend if link is last else None)[0]
-        return x
+            if link is not last:
+                x = passes.forward(link.op, operand, weights)[0]
+        if closing is None or closing.norm is None:
+            return passes.forward(last.op, operand, weights, addend)[0]
+        affine = closing.norm._running_affine
+        return passes.forward(last.op, operand, weights, addend, False, None, affine, closing.relu)[
+            0
+        ]
 
     def forward(self, x: Data, want_input: bool) -> tuple[Data, Any]:
         return self.forward_plus(x, want_input, None)
 
     def forward_plus(self, x: Data, want_input: bool, addend: Data) -> tuple[Data, Any]:
-        tape = []
-        last = self.links[-1]
-        gathered: Doubles | None = None
+        tape, moments, last = [], None, self.links[-1]
         for link, gather in zip(self.links, self.next_has_norm, strict=True):
-            moments = affine = None
-            if link.norm is not None:
-                moments, affine = link.norm._normalize(x, gathered, self.frozen)
-            operand = Operand(x, affine, link.relu)
-            tape.append((operand, moments))
-            weights = None if link.layer is None else link.layer._weights
-            x, gathered = passes.forward(
-                link.op, operand, weights, addend if link is last else None, gather
-            )
+            plus = addend if link is last else None
+            x, moments, taped = link.forward(x, moments, self.frozen, plus, gather)
+            tape.append(taped)
         return x, tape
 
     def backprop(self, saved: Any, err: Data, grads: Grads, want_input: bool) -> Data:
@@ -107,30 +156,18 @@ class Chain(Step):
     def backprop_plus(self, saved: Any, err: Data, grads: Grads, addend: Data) -> Data:
         return self.run_back(saved, err, grads, True, addend)
 
-    def run_back(
-        self, tape: Any, out_err: Array, grads: Grads, want_input: bool, addend: Array | None
-    ) -> Array | None:
-        err, first, learns = Operand(out_err), self.links[0], not self.frozen
-        for link, (x, moments) in zip(reversed(self.links), reversed(tape), strict=True):
-            norm, layer = link.norm, link.layer
-            ends = link is first and norm is None
-            weights = None if layer is None else layer._weights
-            in_err, spatial, mixing, bias, sums = passes.backward(
-                link.op, x, weights, err, addend if ends else None, want_input or not ends, learns
-            )
-            if layer is not None and learns:
-                layer._name_gradients(grads, link.prefix, spatial, mixing, bias)
-            if ends or in_err is None:
-                return in_err
-            if norm is None:
-                err = Operand(in_err)
-            else:
-                own = grads if learns else None
-                affine = norm._backward(moments, x.affine, sums, own, link.norm_prefix)
-                err = Operand(x.data, affine, False, in_err)
+    def run_back(self, tape: Any, err: Data, grads: Grads, want_input: bool, addend: Data) -> Data:
+        own: Grads | None = None if self.frozen else grads
+        operand: Any = Operand(err)
+        for link, taped in zip(self.links[:0:-1], tape[:0:-1], strict=True):
+            operand = link.backward(taped, operand, own, True, None)
+        plus = None if self.settling else addend
+        operand = self.links[0].backward(tape[0], operand, own, want_input, plus)
         if not want_input:
             return None
-        return passes.forward(_copying(err.data.shape[1:]), err, None, addend)[0]
+        if self.settling is None:
+            return operand.data
+        return passes.forward(self.settling, operand, None, addend)[0]
 
 
 def fuse(parts: list[Part]) -> Sequence:

@@ -75,6 +75,12 @@ def test_the_3x3_stencil(size, channels, filters, bias, samples):
     assert_matches_reference(layer, samples)
 
 
+@given(st.sampled_from([3, 5]), paddings, pairs(7, 18), widths, widths, st.integers(1, 9))
+def test_winograd(kernel_size, padding, size, channels, filters, samples):
+    layer = nn.Conv2D(filters + 16, kernel_size, padding=padding, insize=(*size, channels + 16))
+    assert_matches_reference(layer, samples)
+
+
 @pytest.mark.parametrize("kind", [nn.MaxPool2D, nn.AvgPool2D])
 @given(pairs(1, 4), pairs(1, 4), paddings, pairs(1, 14), widths, st.integers(1, 4))
 def test_pooling(kind, window, stride, padding, size, channels, samples):
@@ -85,6 +91,8 @@ def test_pooling(kind, window, stride, padding, size, channels, samples):
 
 TALL = {
     "conv": lambda: nn.Conv2D(20, (4, 3), padding="same"),
+    "3x3 conv": lambda: nn.Conv2D(70, 3, padding="same"),
+    "5x5 conv": lambda: nn.Conv2D(40, 5),
     "strided conv": lambda: nn.Conv2D(70, 3, stride=2),
     "skipping conv": lambda: nn.Conv2D(9, 1, stride=3),
     "pointwise conv": lambda: nn.Conv2D(140, 1),

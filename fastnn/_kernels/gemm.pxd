@@ -25,6 +25,7 @@ cdef struct Lookahead:
     int count
     const float* starts[6]
     const float* ends[6]
+    Lookahead* then  # what to fetch when these are done; or NULL
 
 cdef struct Product:
     # c (rows, columns) = a (rows, depth) @ b (depth, columns) + bias, or += if `accumulate`.

@@ -107,7 +107,9 @@ cdef void run_tile(const Tile* tile, Py_ssize_t rows) noexcept nogil:
 
 cdef inline bint fetch_from(Lookahead* ahead, Tile* tile) noexcept nogil:
     """Gives the tile the next piece of `ahead` to prefetch, if any is left."""
-    if not ahead or not ahead.count:
+    while ahead and not ahead.count:
+        ahead = ahead.then
+    if not ahead:
         return False
     cdef int last = ahead.count - 1
     tile.fetch = ahead.starts[last]
@@ -120,7 +122,7 @@ cdef inline void sweep_rows(const Product* product, Tile* tile, Py_ssize_t colum
     """Runs one block of one panel down all the rows."""
     cdef Py_ssize_t i, rows, row = 0
     cdef Lookahead next_block
-    next_block.count = 0
+    next_block.count, next_block.then = 0, product.ahead
     if product.b.cold:
         expect(&next_block, tile.b + tile.depth * tile.b_step, tile.depth * tile.b_step)
     while row < product.rows:
@@ -132,7 +134,7 @@ cdef inline void sweep_rows(const Product* product, Tile* tile, Py_ssize_t colum
             if tile.accumulate:
                 prefetch(tile.c[i])
         tile.fetch_step = CACHE_LINE * TILE_VECTORS // 4
-        if not (fetch_from(&next_block, tile) or fetch_from(product.ahead, tile)):
+        if not fetch_from(&next_block, tile):
             tile.fetch, tile.fetch_step = tile.b, 0
         run_tile(tile, rows)
         row += rows

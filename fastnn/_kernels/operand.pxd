@@ -1,6 +1,7 @@
 from libc.math cimport INFINITY
 from numpy cimport ndarray
 
+from fastnn._kernels.axis cimport Axis
 from fastnn._kernels.simd cimport (
     LANES,
     add_some,
@@ -16,12 +17,19 @@ from fastnn._kernels.simd cimport (
 )
 
 
+cdef struct Route:
+    # The way back through a max-pool: each output's gradient goes to the input that it chose.
+    Axis down, across
+    const float* taps  # for each output and channel, which of the window's positions that was
+    const float* err  # the gradient by the outputs
+
 cdef struct Source:
     # A (pixels, channels) matrix that is computed as it is read:
     #     relu((data - mean) * scale + shift + gain * err)
     # The first form is batch norm going forward; with `err`, it is batch norm going back.
-    const float* data
+    const float* data  # NULL for zeros
     const float* err  # or NULL
+    Route route  # if it has `taps`, it stands in for `err`
     const float* affine  # rows mean, scale, shift and gain, each padded with zeros; or NULL
     Py_ssize_t channels
     bint relu
@@ -32,7 +40,7 @@ cdef struct Span:
 
 cdef struct Sink:
     # Takes the gradient by a Source's value, and undoes its ReLU.
-    float* data
+    float* data  # or NULL
     const float* addend  # added last; or NULL
     float* sums  # padded rows sum(g) and sum(g * (x - mean)), for batch norm; or NULL
 
@@ -44,7 +52,13 @@ cdef struct Lanes:
     bint reads_back  # whether the gradient needs the data
 
 
+cdef class Choices:
+    cdef Axis down, across
+    cdef readonly ndarray values, taps
+
+
 cdef class Operand:
+    cdef Choices choices
     cdef readonly ndarray data, affine, err
     cdef readonly bint relu
     cdef Source source(self, Py_ssize_t pixels, Py_ssize_t channels) except *
@@ -91,7 +105,8 @@ cdef inline void sink_gradient(
         lanes.moment = lanes.moment + err * centred
     if sink.addend:
         err = err + load_some(sink.addend + at, left)
-    store_some(sink.data + at, err, left)
+    if sink.data:
+        store_some(sink.data + at, err, left)
 
 
 cdef inline void add_sums(

@@ -1,10 +1,20 @@
 from fastnn._types import Array
 
+class Choices:
+    values: Array
+    taps: Array
+
 class Operand:
     data: Array
-    affine: Array | None
+    affine: Array
     relu: bool
     err: Array | None
     def __init__(
-        self, data: Array, affine: Array | None = None, relu: bool = False, err: Array | None = None
+        self,
+        data: Array | None,
+        affine: Array | None = None,
+        relu: bool = False,
+        err: Array | None = None,
+        choices: Choices | None = None,
     ) -> None: ...
+    def __len__(self) -> int: ...

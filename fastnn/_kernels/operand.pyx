@@ -3,11 +3,15 @@
 from libc.math cimport INFINITY
 from numpy cimport ndarray
 
+from fastnn._kernels.axis cimport Axis
 from fastnn._kernels.memory cimport floats
 from fastnn._kernels.simd cimport (
     LANES,
     add_some,
     at_least,
+    ceil_div,
+    choose,
+    equal,
     load,
     load_some,
     prefetch,
@@ -21,20 +25,41 @@ cdef enum:
     RUN = 32  # pixels that are walked one channel vector at a time, few enough to stay in L1
 
 
-cdef class Operand:
-    """An array with the operations that are still to be applied to it: see `Source`."""
+cdef class Choices:
+    """For each output of a max-pool, the input that it chose: its tap, and its value before the
+    pending operations."""
 
-    def __cinit__(self, ndarray data not None, ndarray affine=None, relu=False, ndarray err=None):
-        self.data, self.affine, self.relu, self.err = data, affine, relu, err
+
+cdef class Operand:
+    """An array with the operations that are still to be applied to it: see `Source`.
+
+    With `choices`, `err` is the gradient by that max-pool's output, and `data` may be None.
+    """
+
+    def __cinit__(
+        self, ndarray data, ndarray affine=None, relu=False, ndarray err=None, Choices choices=None
+    ):
+        if data is None and (choices is None or err is None or affine is not None):
+            raise ValueError("the operand needs data")
+        self.data, self.affine, self.relu, self.err, self.choices = data, affine, relu, err, choices
+
+    def __len__(self):
+        return (self.err if self.data is None else self.data).shape[0]
 
     cdef Source source(self, Py_ssize_t pixels, Py_ssize_t channels) except *:
-        return Source(
-            floats(self.data, pixels * channels),
-            floats(self.err, pixels * channels),
-            floats(self.affine, (3 if self.err is None else 4) * padded(channels)),
-            channels,
-            self.relu,
-        )
+        cdef Source source
+        cdef Py_ssize_t pooled
+        source.data = floats(self.data, pixels * channels)
+        source.affine = floats(self.affine, (3 if self.err is None else 4) * padded(channels))
+        source.channels, source.relu = channels, self.relu
+        if self.choices is None:
+            source.err, source.route.taps = floats(self.err, pixels * channels), NULL
+        else:
+            source.route.down, source.route.across = self.choices.down, self.choices.across
+            pooled = len(self) * self.choices.down.out * self.choices.across.out * channels
+            source.err, source.route.err = NULL, floats(self.err, pooled)
+            source.route.taps = floats(self.choices.taps, pooled)
+        return source
 
 
 cdef inline void read_as(
@@ -78,14 +103,71 @@ cdef inline vec value_at(
     return value
 
 
-cdef void read(const Source* source, Span span, float* target, Py_ssize_t pitch) noexcept nogil:
-    """Writes a span's values `pitch` apart. A pitch of whole vectors gets whole vectors."""
+cdef inline void add_if_chosen(
+    const Source* source, Span span, Py_ssize_t output, Py_ssize_t tap, float* target,
+    Py_ssize_t room,
+) noexcept nogil:
+    """Adds the gradient by an output to one input pixel, in the channels that chose its tap."""
+    cdef const float* taps = source.route.taps + output * source.channels + span.channel
+    cdef const float* err = source.route.err + output * source.channels + span.channel
+    cdef const float* gain = source.affine + 3 * padded(source.channels) + span.channel
+    cdef Py_ssize_t c, left
+    cdef vec value
+    for c from 0 <= c < span.channels by LANES:
+        left = span.channels - c
+        value = load_some(err + c, left)
+        value = choose(equal(load_some(taps + c, left), splat(tap)), value, splat(0))
+        add_some(target + c, value * load(gain + c) if source.affine else value, room - c)
+
+
+cdef void add_routed(Source source, Span span, float* target, Py_ssize_t pitch) noexcept nogil:
+    cdef Axis down = source.route.down, across = source.route.across
+    cdef Py_ssize_t line = span.pixel // across.size, start = span.pixel % across.size
+    cdef Py_ssize_t image = line // down.size, row = line % down.size + down.before
+    cdef Py_ssize_t i, j, row_tap, tap, column, room = span.channels if pitch % LANES else pitch
+    cdef Py_ssize_t first = max(start + across.before - across.kernel + across.stride, 0)
+    cdef Py_ssize_t end = ceil_div(start + span.pixels + across.before, across.stride)
+    for row_tap from row % down.stride <= row_tap < min(down.kernel, row + 1) by down.stride:
+        i = (row - row_tap) // down.stride
+        if i >= down.out:
+            continue
+        for j in range(first // across.stride, min(end, across.out)):
+            column = j * across.stride - across.before - start
+            for tap in range(max(-column, 0), min(across.kernel, span.pixels - column)):
+                add_if_chosen(
+                    &source, span, (image * down.out + i) * across.out + j,
+                    row_tap * across.kernel + tap, target + (column + tap) * pitch, room,
+                )
+
+
+cdef void read_unrouted(
+    const Source* source, Span span, float* target, Py_ssize_t pitch
+) noexcept nogil:
+    cdef Py_ssize_t i, c, room = span.channels if pitch % LANES else pitch
     if source.err:
         read_as(source[0], span, target, pitch, True, True)
     elif source.affine:
         read_as(source[0], span, target, pitch, True, False)
-    else:
+    elif source.data:
         read_as(source[0], span, target, pitch, False, False)
+    else:
+        for i in range(span.pixels):
+            for c from 0 <= c < span.channels by LANES:
+                store_some(target + i * pitch + c, splat(0), room - c)
+
+
+cdef void read(const Source* source, Span span, float* target, Py_ssize_t pitch) noexcept nogil:
+    """Writes a span's values `pitch` apart. A pitch of whole vectors gets whole vectors."""
+    cdef Py_ssize_t end = span.pixel + span.pixels, width = source.route.across.size
+    if not source.route.taps:
+        read_unrouted(source, span, target, pitch)
+        return
+    while span.pixel < end:  # in runs that stay within a line of the image
+        span.pixels = min(end - span.pixel, width - span.pixel % width, RUN)
+        read_unrouted(source, span, target, pitch)
+        add_routed(source[0], span, target, pitch)
+        span.pixel += span.pixels
+        target += span.pixels * pitch
 
 
 cdef inline void write_column(
@@ -101,7 +183,9 @@ cdef inline void write_column(
     cdef Lanes lanes = lanes_of(&source, c)
     cdef Py_ssize_t i, at = pixel * source.channels + c
     for i in range(pixels):
-        prefetch(sink.data + at + RUN * source.channels)
+        prefetch(source.data + at + RUN * source.channels)
+        if sink.data:
+            prefetch(sink.data + at + RUN * source.channels)
         sink_gradient(&lanes, source.data, sink, at, left, load(err + i * pitch))
         at += source.channels
     add_sums(&lanes, sink, source.channels, c, left)

@@ -1,4 +1,4 @@
-from fastnn._kernels.operand import Operand
+from fastnn._kernels.operand import Choices, Operand
 from fastnn._kernels.window import Weights, WindowOp
 from fastnn._types import Array, Doubles
 
@@ -8,6 +8,9 @@ def forward(
     weights: Weights | None,
     addend: Array | None = None,
     want_moments: bool = False,
+    choices: Choices | None = None,
+    affine: Array | None = None,
+    relu: bool = False,
 ) -> tuple[Array, Doubles | None]: ...
 def moments_of(x: Array, channels: int) -> Doubles: ...
 def backward(

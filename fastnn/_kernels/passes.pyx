@@ -11,9 +11,11 @@ cimport cython
 cimport numpy as cnp
 from libc.string cimport memcpy, memset
 
+from fastnn._kernels.axis cimport Axis
 from fastnn._kernels.gemm cimport expect, pitch_for
 from fastnn._kernels.memory cimport data_of, empty, floats
 from fastnn._kernels.operand cimport (
+    Choices,
     Operand,
     Sink,
     Source,
@@ -26,7 +28,7 @@ from fastnn._kernels.operand cimport (
 )
 from fastnn._kernels.parallel cimport Job, threads_for
 from fastnn._kernels.simd cimport LANES, PANEL, ceil_div, round_up
-from fastnn._kernels.window cimport Axis, Plan, Strip, Weights, WindowOp, as_table
+from fastnn._kernels.window cimport Plan, Strip, Weights, WindowOp, as_table, output_of
 
 cnp.import_array()
 
@@ -52,14 +54,13 @@ cdef class Pass(Job):
 
     cdef int begin(self, WindowOp op, Operand x, Weights weights) except -1:
         cdef Plan* plan = &self.plan
-        self.op = op
-        plan.samples = x.data.shape[0]
+        plan.samples = len(x)
+        self.op = op = op.for_batch(plan.samples)
         plan.x = x.source(plan.samples * op.down.size * op.across.size, op.channels)
         if weights is not None:
             plan.spatial = floats(weights.spatial, op.spatial_size)
             plan.mixing = floats(weights.mixing, op.mixing_size)
             plan.bias = floats(weights.bias, op.filters)
-            plan.packed = data_of(weights.packed) if op.mixing_size else NULL
         elif op.spatial_size or op.mixing_size:
             raise ValueError("the operation needs weights")
         self.cycles = (
@@ -161,7 +162,7 @@ cdef class Pass(Job):
         strip.rows = min(self.plan.rows, end - row)
         strip.span.pixel = (image * self.op.down.out + row) * self.op.across.out
         strip.span.pixels = strip.images * strip.rows * self.op.across.out
-        strip.ahead.count = 0
+        strip.ahead.count, strip.ahead.then = 0, NULL
 
     cdef void go_to(self, Strip* strip, Py_ssize_t number) noexcept nogil:
         cdef Plan* plan = &self.plan
@@ -192,6 +193,7 @@ cdef class Pass(Job):
 
 @cython.final
 cdef class Forward(Pass):
+    cdef Source finished  # the output, with what is to be done to it
     cdef const float* addend
     cdef double* moments  # (groups, 2, filters), or NULL
 
@@ -212,7 +214,10 @@ cdef class Forward(Pass):
                 self.go_to(&following, number + 1)
                 self.expect_outputs(&strip, &following, plan.out)
                 self.expect_inputs(&strip, &following, plan.x.data)
+                self.expect_outputs(&strip, &strip, self.addend)
             self.op.forward_strip(plan, &strip)
+            if self.finished.data:
+                read(&self.finished, strip.span, output_of(self.op, plan, &strip), filters)
             if self.addend:
                 self.add(strip.span)
             if self.moments:
@@ -229,19 +234,35 @@ cdef class Forward(Pass):
 
 
 def forward(
-    WindowOp op not None, Operand x not None, Weights weights, addend=None, bint want_moments=False
+    WindowOp op not None,
+    Operand x not None,
+    Weights weights,
+    addend=None,
+    bint want_moments=False,
+    Choices choices=None,
+    affine=None,
+    bint relu=False,
 ):
-    """Returns op(x) + addend and, if wanted, its rows count, sum(y), sum(y^2) in float64."""
+    """Returns y = relu(affine(op(x))) + addend and, if wanted, its rows count, sum(y), sum(y^2) in
+    float64. A max-pool fills `choices`."""
     cdef Forward job = Forward.__new__(Forward)
     cdef Plan* plan = &job.plan
     job.begin(op, x, weights)
+    op = job.op
     out = empty((plan.samples,) + op.out_shape)
     cdef Py_ssize_t pixels = plan.samples * op.down.out * op.across.out
     plan.out = floats(out, pixels * op.filters)
     job.addend = floats(addend, pixels * op.filters)
+    if affine is not None:
+        job.finished = Operand(out, affine, relu).source(pixels, op.filters)
+    if choices is not None:
+        plan.chosen_values = floats(choices.values, pixels * op.filters)
+        plan.chosen_taps = floats(choices.taps, pixels * op.filters)
     if not pixels:
         return out, np.zeros((3, op.filters)) if want_moments else None
 
+    if op.mixing_size:
+        plan.packed = weights.packed_for(op)
     job.cut_rows(op.forward_pixels)
     if not want_moments and plan.strips < 6 * job.threads:  # no sums, so the threads have a say
         job.cut_rows(max(ceil_div(pixels, round_up(plan.strips, job.threads)), op.least_pixels))
@@ -475,11 +496,15 @@ def backward(
     cdef Backward job = Backward.__new__(Backward)
     cdef Plan* plan = &job.plan
     job.begin(op, x, weights)
+    op = job.op
     plan.backward, plan.want_input, job.want_weights = True, want_input, want_weights
     job.err = err.source(plan.samples * op.down.out * op.across.out, op.filters)
     cdef Py_ssize_t in_size = plan.samples * op.down.size * op.across.size * op.channels
-    in_err = empty((plan.samples,) + op.in_shape) if want_input else None
-    job.sink = Sink(floats(in_err, in_size), floats(addend, in_size), NULL)
+    if type(op) is WindowOp and err.err is None and addend is None and not x.relu:
+        in_err = err.data  # it passes unchanged, and only the sums are to be found
+    else:
+        in_err = empty((plan.samples,) + op.in_shape) if want_input else None
+        job.sink = Sink(floats(in_err, in_size), floats(addend, in_size), NULL)
 
     job.spatial_at = want_weights * round_up(op.mixing_size, 16)
     job.bias_at = job.spatial_at + want_weights * round_up(op.spatial_size, 16)

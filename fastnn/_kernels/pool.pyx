@@ -1,92 +1,106 @@
-"""Max and average pooling. Nothing is saved for the way back: maxima are found again."""
+"""Max and average pooling.
 
-from libc.math cimport INFINITY
+Batch norm and ReLU keep or reverse the order within a channel, so a max-pool chooses among the raw
+inputs and applies them to its choice alone. It has no backward pass: see `Route`.
+"""
+
+from libc.math cimport NAN
 from libc.string cimport memset
 
+from fastnn._kernels.axis cimport Reach, reach_of
+from fastnn._kernels.memory cimport empty
+from fastnn._kernels.operand cimport Choices, Lanes, lanes_of, value_of
 from fastnn._kernels.simd cimport (
     LANES,
+    at_least,
     choose,
+    is_nan,
     less,
     load,
+    load_some,
     mask,
-    maximum,
     splat,
     store,
     store_some,
     vec,
 )
-from fastnn._kernels.window cimport Axis, Plan, Strip, WindowOp, output_of
+from fastnn._kernels.window cimport Plan, Strip, WindowOp, output_of
+
+cdef struct Patch:
+    const float* first
+    Py_ssize_t rows, columns, line, pitch
+    float tap, taps_across  # the first input's tap, and the kernel's width
 
 
-cdef inline vec largest(
-    const float* patch, const Py_ssize_t* offsets, Py_ssize_t taps
+cdef inline void choose_maximum(
+    const Plan* plan, Patch patch, Py_ssize_t at, Py_ssize_t c, Py_ssize_t left
 ) noexcept nogil:
-    cdef vec best = load(patch)
-    cdef Py_ssize_t tap
-    for tap in range(1, taps):
-        best = maximum(best, load(patch + offsets[tap]))
-    return best
+    """For one vector of channels. The first of equal inputs wins."""
+    cdef Lanes lanes = lanes_of(&plan.x, c)
+    cdef vec sign = choose(less(lanes.scale, splat(0)), splat(-1), splat(1))
+    cdef vec value, best = load_some(patch.first + c, left) * sign, tap = splat(0)
+    cdef mask any_nan = is_nan(best)
+    cdef Py_ssize_t i, j
+    for i in range(patch.rows):
+        for j in range(i == 0, patch.columns):
+            value = load_some(patch.first + i * patch.line + j * patch.pitch + c, left) * sign
+            tap = choose(less(best, value), splat(i * patch.taps_across + j), tap)
+            best, any_nan = at_least(best, value), any_nan | is_nan(value)
+    best = choose(any_nan, splat(NAN), best * sign)
+    store_some(plan.out + at + c, value_of(&lanes, best), left)
+    if plan.chosen_taps:
+        store_some(plan.chosen_taps + at + c, tap + splat(patch.tap), left)
+        store_some(plan.chosen_values + at + c, best, left)
 
 
-cdef inline void pool_maxima(
-    Strip strip, Py_ssize_t taps, float* out, Py_ssize_t pitch
+cdef inline void choose_maxima(
+    const Plan* plan, Patch patch, Py_ssize_t at, Py_ssize_t first, Py_ssize_t end, int side
 ) noexcept nogil:
-    cdef Py_ssize_t pixel, c, channels = strip.span.channels
-    cdef const float* patch
-    for pixel in range(strip.span.pixels):
-        patch = strip.window + strip.pixel_offsets[pixel]
-        for c from 0 <= c < channels by LANES:
-            store_some(out + c, largest(patch + c, strip.tap_offsets, taps), channels - c)
-        out += pitch
-
-
-cdef inline void route_to_maxima(Strip strip, Py_ssize_t taps, Py_ssize_t pitch) noexcept nogil:
-    """Each output's gradient goes to the first of its largest inputs."""
-    cdef Py_ssize_t pixel, c, tap, start, at
-    cdef vec best, err, total
-    cdef mask smaller
-    for pixel in range(strip.span.pixels):
-        for c from 0 <= c < strip.span.channels by LANES:
-            start = strip.pixel_offsets[pixel] + c
-            best = largest(strip.window + start, strip.tap_offsets, taps)
-            err = load(strip.err + pixel * pitch + c)
-            for tap in range(taps):
-                at = start + strip.tap_offsets[tap]
-                smaller = less(load(strip.window + at), best)
-                total = load(strip.err_window + at)
-                store(strip.err_window + at, choose(smaller, total, total + err))
-                err = choose(smaller, err, splat(0))
+    cdef Py_ssize_t c, whole = end - (end - first) % LANES
+    if side:  # a constant, which unrolls the loops
+        patch.rows = patch.columns = side
+    for c from first <= c < whole by LANES:
+        choose_maximum(plan, patch, at, c, LANES)
+    if whole < end:
+        choose_maximum(plan, patch, at, whole, end - whole)
 
 
 cdef class MaxPool(WindowOp):
     def __init__(self, geometry, channels, filters, in_shape, out_shape):
         super().__init__(geometry, channels, filters, in_shape, out_shape)
-        self.padding_value = -INFINITY
+        self.has_window = False
 
-    cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
-        cdef float* out = output_of(self, plan, strip)
-        self.stage(plan, strip, strip.span.channel, strip.span.channels)
-        if self.taps == 4:  # the usual sizes unroll
-            pool_maxima(strip[0], 4, out, self.filters)
-        elif self.taps == 9:
-            pool_maxima(strip[0], 9, out, self.filters)
-        else:
-            pool_maxima(strip[0], self.taps, out, self.filters)
+    def choices(self, samples):
+        """Room for a forward pass to note them."""
+        cdef Choices choices = Choices.__new__(Choices)
+        choices.down, choices.across = self.down, self.across
+        choices.values, choices.taps = [empty((samples,) + self.out_shape) for _ in range(2)]
+        return choices
 
-    cdef void backward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
-        self.stage(plan, strip, strip.span.channel, strip.span.channels)
-        memset(strip.err_window, 0, plan.window_size * sizeof(float))
-        if self.taps == 4:
-            route_to_maxima(strip[0], 4, plan.pitch)
-        elif self.taps == 9:
-            route_to_maxima(strip[0], 9, plan.pitch)
-        else:
-            route_to_maxima(strip[0], self.taps, plan.pitch)
-
-
-cdef inline Py_ssize_t inputs_under(Axis axis, Py_ssize_t output) noexcept nogil:
-    cdef Py_ssize_t first = output * axis.stride - axis.before
-    return min(first + axis.kernel, axis.size) - max(first, 0)
+    cdef void forward_strip(self, const Plan* shared, Strip* strip) noexcept nogil:
+        cdef Plan plan = shared[0]  # a copy, which stores cannot alias
+        cdef Py_ssize_t first = strip.span.channel, end = first + strip.span.channels
+        cdef Py_ssize_t image, i, j, line, at = strip.span.pixel * self.channels
+        cdef Reach rows, columns
+        cdef Patch patch
+        patch.pitch, patch.line = self.channels, self.across.size * self.channels
+        patch.taps_across = self.across.kernel
+        for image in range(strip.image, strip.image + strip.images):
+            for i in range(strip.row, strip.row + strip.rows):
+                rows = reach_of(self.down, i)
+                line = (image * self.down.size + rows.first) * patch.line
+                for j in range(self.across.out):
+                    columns = reach_of(self.across, j)
+                    patch.first = plan.x.data + line + columns.first * patch.pitch
+                    patch.rows, patch.columns = rows.count, columns.count
+                    patch.tap = rows.tap * self.across.kernel + columns.tap
+                    if rows.count == columns.count == 2:
+                        choose_maxima(&plan, patch, at, first, end, 2)
+                    elif rows.count == columns.count == 3:
+                        choose_maxima(&plan, patch, at, first, end, 3)
+                    else:
+                        choose_maxima(&plan, patch, at, first, end, 0)
+                    at += patch.pitch
 
 
 cdef class AveragePool(WindowOp):
@@ -95,7 +109,7 @@ cdef class AveragePool(WindowOp):
     cdef vec share(self, const Strip* strip, Py_ssize_t pixel) noexcept nogil:
         cdef Py_ssize_t row = strip.row + pixel // self.across.out % strip.rows
         cdef Py_ssize_t column = pixel % self.across.out
-        return splat(1.0 / (inputs_under(self.down, row) * inputs_under(self.across, column)))
+        return splat(1.0 / (reach_of(self.down, row).count * reach_of(self.across, column).count))
 
     cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
         cdef Py_ssize_t pixel, c, i, j, channels = strip.span.channels, pitch = plan.pitch

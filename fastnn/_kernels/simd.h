@@ -77,6 +77,7 @@ INLINE void prefetch(const void *p) { __builtin_prefetch(p, 0, 2); }
 typedef __mmask16 mask;
 INLINE mask less(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
 INLINE mask less_equal(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ); }
+INLINE mask equal(vec a, vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ); }
 INLINE mask is_nan(vec a) { return _mm512_cmp_ps_mask(a, a, _CMP_UNORD_Q); }
 INLINE vec choose(mask m, vec a, vec b) { return _mm512_mask_blend_ps(m, b, a); }
 INLINE vec load_part(const float *p, int n) { return _mm512_maskz_loadu_ps((1u << n) - 1, p); }
@@ -89,6 +90,7 @@ INLINE vec load_bytes(const uint8_t *p) {
 typedef ivec mask;
 INLINE mask less(vec a, vec b) { return a < b; }
 INLINE mask less_equal(vec a, vec b) { return a <= b; }
+INLINE mask equal(vec a, vec b) { return a == b; }
 INLINE mask is_nan(vec a) { return a != a; }
 #if defined(__AVX2__)
 INLINE vec choose(mask m, vec a, vec b) { return _mm256_blendv_ps(b, a, (vec)m); }

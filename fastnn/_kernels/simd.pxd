@@ -35,6 +35,7 @@ cdef extern from "simd.h" nogil:
 
     mask less(vec a, vec b)  # false for NaN
     mask less_equal(vec a, vec b)
+    mask equal(vec a, vec b)
     mask is_nan(vec value)
     vec choose(mask condition, vec if_true, vec if_false)
     vec at_least(vec value, vec low)  # a NaN value stays NaN

@@ -1,13 +1,9 @@
 from numpy cimport ndarray
 
+from fastnn._kernels.axis cimport Axis
 from fastnn._kernels.gemm cimport Index, Lookahead
 from fastnn._kernels.operand cimport Sink, Source, Span
 
-
-cdef struct Axis:
-    Py_ssize_t size, out, kernel, stride, dilation
-    Py_ssize_t before  # padding
-    Py_ssize_t extra  # k outputs have a window of k * stride + extra inputs
 
 cdef struct Plan:
     # How one call is cut into strips, and what all its strips share.
@@ -21,6 +17,8 @@ cdef struct Plan:
     Py_ssize_t[4] work_sizes  # floats of scratch that the operation wants
     Source x
     float* out
+    float* chosen_values  # see `Choices`; or NULL
+    float* chosen_taps
     const float* spatial
     const float* mixing
     const float* packed
@@ -45,23 +43,26 @@ cdef struct Strip:
 
 
 cdef class Weights:
-    cdef ndarray spatial, mixing, bias, packed
+    cdef ndarray spatial, mixing, bias
+    cdef dict packed  # by operation
+
+    cdef const float* packed_for(self, WindowOp op) except NULL
 
 
 cdef class WindowOp:
     cdef Axis down, across
     cdef Py_ssize_t channels, filters, taps
-    cdef tuple in_shape, out_shape
+    cdef readonly tuple in_shape, out_shape
     cdef Py_ssize_t spatial_size  # weights that work within a channel
     cdef Py_ssize_t mixing_size  # weights that mix channels; without any, channels are independent
     cdef bint has_window  # if not, it reads the input and writes to the sink itself
-    cdef float padding_value
     cdef Py_ssize_t tile  # windows cover whole squares of this many outputs a side
     cdef Py_ssize_t forward_pixels, backward_pixels  # the best size of a strip
     cdef Py_ssize_t least_pixels  # below this, threads share channels rather than rows
     cdef Py_ssize_t forward_block, backward_block  # the widest block of channels
     cdef Py_ssize_t forward_window  # channels in the forward window; 0 for the item's block
 
+    cdef WindowOp for_batch(self, Py_ssize_t samples)
     cdef ndarray pack_mixing(self, const float* mixing)
     cdef void size_work(self, Plan* plan) noexcept
     cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil

@@ -7,7 +7,7 @@ window, which stays in cache. passes.pyx runs the strips.
 cimport cython
 from numpy cimport ndarray
 
-from fastnn._kernels.memory cimport floats
+from fastnn._kernels.memory cimport data_of, floats
 from fastnn._kernels.operand cimport Span, padded, read
 from fastnn._kernels.simd cimport LANES, round_up, splat, store
 
@@ -25,9 +25,13 @@ cdef class Weights:
             raise ValueError("these are not the kinds of weights that the operation has")
         floats(spatial, op.spatial_size)
         floats(bias, op.filters)
-        self.spatial, self.mixing, self.bias = spatial, mixing, bias
-        if mixing is not None:
-            self.packed = op.pack_mixing(floats(mixing, op.mixing_size))
+        self.spatial, self.mixing, self.bias, self.packed = spatial, mixing, bias, {}
+
+    cdef const float* packed_for(self, WindowOp op) except NULL:
+        packed = self.packed.get(op)
+        if packed is None:  # if two threads get here, the first copy stays
+            packed = self.packed.setdefault(op, op.pack_mixing(floats(self.mixing, op.mixing_size)))
+        return data_of(packed)
 
 
 cdef Axis axis_of(geometry, int index) except *:
@@ -44,10 +48,10 @@ cdef Axis axis_of(geometry, int index) except *:
     return axis
 
 
-cdef inline void fill(float* target, Py_ssize_t count, float value) noexcept nogil:
+cdef inline void clear(float* target, Py_ssize_t count) noexcept nogil:
     cdef Py_ssize_t i
     for i from 0 <= i < count by LANES:
-        store(target + i, splat(value))
+        store(target + i, splat(0))
 
 
 cdef class WindowOp:
@@ -65,6 +69,10 @@ cdef class WindowOp:
         cdef Py_ssize_t per_pixel = padded(min(channels, CHANNEL_BLOCK)) * (inputs + 1)
         self.forward_pixels = self.backward_pixels = max(STRIP_FLOATS // per_pixel, 1)
         self.least_pixels = 8
+
+    cdef WindowOp for_batch(self, Py_ssize_t samples):
+        """This operation, or an equal one that is faster on so many samples."""
+        return self
 
     cdef ndarray pack_mixing(self, const float* mixing):
         """The mixing weights as `forward_strip` wants them."""
@@ -119,8 +127,8 @@ cdef class WindowOp:
                 target = strip.window + (image * plan.lines + line) * line_size
                 if 0 <= top + line < down.size:
                     span.pixel = ((strip.image + image) * down.size + top + line) * across.size
-                    fill(target, left, self.padding_value)
+                    clear(target, left)
                     read(&plan.x, span, target + left, plan.pitch)
-                    fill(target + right, line_size - right, self.padding_value)
+                    clear(target + right, line_size - right)
                 else:
-                    fill(target, line_size, self.padding_value)
+                    clear(target, line_size)

@@ -12,6 +12,7 @@ from fastnn._kernels.conv import Convolution
 from fastnn._kernels.depthwise import Depthwise, Separable
 from fastnn._kernels.stencil import Depthwise3x3, Separable3x3
 from fastnn._kernels.window import WindowOp
+from fastnn._kernels.winograd import Winograd
 from fastnn._options import flag, pair, whole
 from fastnn._steps import Place
 from fastnn._types import Array, Data, Shape, Size
@@ -44,7 +45,7 @@ class _Filtering(WindowLayer):
     def _kernel_shapes(self, channels: int) -> dict[str, Shape]: ...
 
     @abstractmethod
-    def _op_class(self, geometry: Geometry, channels: int) -> type[WindowOp]: ...
+    def _op_class(self, geometry: Geometry) -> type[WindowOp]: ...
 
     def _geometry(self, image: Shape) -> Geometry:
         size = (image[0], image[1])
@@ -59,7 +60,7 @@ class _Filtering(WindowLayer):
 
     def _make_op(self, geometry: Geometry, image: Shape) -> WindowOp:
         channels, out = image[2] * self.depth_multiplier, (*geometry.out, self._filters(image[2]))
-        op_class = self._op_class(geometry, channels)
+        op_class = self._op_class(geometry)
         return op_class(geometry, channels, out[2], (*image[:2], channels), out)
 
     def _adapters(self, place: Place) -> list[Part]:
@@ -98,8 +99,11 @@ class Conv2D(_Filtering):
     def _kernel_shapes(self, channels: int) -> dict[str, Shape]:
         return {"weight": (*self.kernel_size, channels, self.filters)}
 
-    def _op_class(self, geometry: Geometry, channels: int) -> type[WindowOp]:
-        return Convolution
+    def _op_class(self, geometry: Geometry) -> type[WindowOp]:
+        square = geometry.kernel in ((3, 3), (5, 5))
+        return (
+            Winograd if square and geometry.stride == geometry.dilation == (1, 1) else Convolution
+        )
 
 
 class DepthwiseConv2D(_Filtering):
@@ -130,7 +134,7 @@ class DepthwiseConv2D(_Filtering):
     def _kernel_shapes(self, channels: int) -> dict[str, Shape]:
         return {"weight": (*self.kernel_size, channels, self.depth_multiplier)}
 
-    def _op_class(self, geometry: Geometry, channels: int) -> type[WindowOp]:
+    def _op_class(self, geometry: Geometry) -> type[WindowOp]:
         return Depthwise3x3 if _is_stencil(geometry) else Depthwise
 
 
@@ -164,7 +168,7 @@ class SeparableConv2D(_Filtering):
             "pointwise": (1, 1, channels * self.depth_multiplier, self.filters),
         }
 
-    def _op_class(self, geometry: Geometry, channels: int) -> type[WindowOp]:
+    def _op_class(self, geometry: Geometry) -> type[WindowOp]:
         return Separable3x3 if _is_stencil(geometry) else Separable
 
 

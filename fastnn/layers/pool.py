@@ -29,6 +29,8 @@ class _Pooling(WindowLayer):
             max(pads) >= length for pads, length in zip(self.padding, self.size, strict=True)
         ):
             raise ValueError(f"padding must be less than the size, {self.size}; got {padding}")
+        if self.size[0] * self.size[1] > 2**24:  # positions in a window are noted as float32
+            raise ValueError(f"size may cover at most 2**24 pixels; got {size}")
         super().__init__(insize=insize)
 
     def _geometry(self, image: Shape) -> Geometry:

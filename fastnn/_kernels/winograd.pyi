@@ -1,0 +1,3 @@
+from fastnn._kernels.window import WindowOp
+
+class Winograd(WindowOp): ...

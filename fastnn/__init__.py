@@ -6,15 +6,25 @@ from types import ModuleType
 from fastnn._seeding import seed
 from fastnn._target import cpu_target
 from fastnn.callbacks import Callback, EarlyStopping
-from fastnn.costs import CategoricalCrossEntropyCost, CrossEntropyCost, ErrorCost, SquareCost
+from fastnn.costs import (
+    CategoricalCrossEntropyCost,
+    ChopraCost,
+    ContrastiveCost,
+    CrossEntropyCost,
+    ErrorCost,
+    ExpCost,
+    SquareCost,
+    TripletCost,
+)
 from fastnn.layers.activation import Dropout, L2Normalize, ReLU, Sigmoid, Softmax, Tanh
 from fastnn.layers.conv import Conv2D, DepthwiseConv2D, SeparableConv2D
 from fastnn.layers.dense import Dense
+from fastnn.layers.distance import CosineDistance, JaccardDistance, L1Distance, L2Distance
 from fastnn.layers.norm import BatchNorm
 from fastnn.layers.pool import AvgPool2D, GlobalAvgPool2D, MaxPool2D
 from fastnn.layers.shape import Add, Concatenate, Flatten, Patches, Reshape
 from fastnn.models import CNN, Perceptron
-from fastnn.nets import AbstractNet, MultiLayerNet, ParallelNet, Residual
+from fastnn.nets import AbstractNet, MultiLayerNet, ParallelNet, Residual, SiameseNet
 from fastnn.optim import SGD, Adam
 from fastnn.runtime import get_num_threads, release_memory, set_num_threads
 from fastnn.schedules import Cosine, OneCycle, Steps
@@ -32,17 +42,24 @@ __all__ = [
     "BatchNorm",
     "Callback",
     "CategoricalCrossEntropyCost",
+    "ChopraCost",
     "Concatenate",
+    "ContrastiveCost",
     "Conv2D",
     "Cosine",
+    "CosineDistance",
     "CrossEntropyCost",
     "Dense",
     "DepthwiseConv2D",
     "Dropout",
     "EarlyStopping",
     "ErrorCost",
+    "ExpCost",
     "Flatten",
     "GlobalAvgPool2D",
+    "JaccardDistance",
+    "L1Distance",
+    "L2Distance",
     "L2Normalize",
     "MaxPool2D",
     "MultiLayerNet",
@@ -55,11 +72,13 @@ __all__ = [
     "Reshape",
     "Residual",
     "SeparableConv2D",
+    "SiameseNet",
     "Sigmoid",
     "Softmax",
     "SquareCost",
     "Steps",
     "Tanh",
+    "TripletCost",
     "XceptionNet",
     "cpu_target",
     "evaluate",
@@ -71,7 +90,7 @@ __all__ = [
     "train",
 ]
 
-_ON_DEMAND = ("augment", "data", "plot", "testing")
+_ON_DEMAND = ("augment", "data", "distance", "metrics", "plot", "sampling", "testing")
 
 
 def __getattr__(name: str) -> ModuleType:

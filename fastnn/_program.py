@@ -8,12 +8,13 @@ import numpy as np
 from fastnn._arrays import arrays_in, as_floats, as_size, count, each, elements, take
 from fastnn._fusion import Part, fuse
 from fastnn._kernels.memory import empty
-from fastnn._kernels.parallel import thread_count
 from fastnn._steps import Sequence, Step
 from fastnn._types import AnyArray, Data, Size
 from fastnn._updating import Member, Updater
 
-PIECE_FLOATS = 1 << 19  # the largest activation in a piece of an inference batch, for each thread
+# The largest activation in a piece of an inference batch. It is the same at any thread count, since
+# a piece's size chooses among kernels that round differently.
+PIECE_FLOATS = 1 << 21
 
 
 class Program:
@@ -34,13 +35,14 @@ class Program:
             for _, layer in nets_in(member.net)
             if getattr(layer, "_kernel_names", ())
         ]
-        sizes = [insize, *(as_size(member.net.outsize()) for member in members)]
-        self.piece = PIECE_FLOATS / max(map(elements, sizes))  # samples for each thread
+        sizes = [
+            elements(as_size(member.net.outsize())) * member.place.passes for member in members
+        ]
+        self.piece = max(PIECE_FLOATS // max([elements(insize), *sizes]), 1)  # samples
 
     def infer(self, x: Data, steps: Step | None = None) -> Data:
         """Runs a checked batch of any dtype in pieces that stay in cache."""
-        steps, samples = steps or self.steps, count(x)
-        piece = samples if samples <= max(self.piece, 1) else self.piece_for_threads()
+        steps, samples, piece = steps or self.steps, count(x), self.piece
         if samples <= piece or (len(self.members) == 1 and _is_floats(x)):
             return steps.infer(each(_floats, x))
         out = each(lambda shape: empty((samples, *shape)), self.outsize)
@@ -49,9 +51,6 @@ class Program:
             which = slice(samples * i // pieces, samples * (i + 1) // pieces)
             each(np.copyto, take(out, which), steps.infer(each(_floats, take(x, which))))
         return out
-
-    def piece_for_threads(self) -> int:
-        return max(int(self.piece * thread_count()), 1)
 
     def penalty(self) -> float:
         """What the layers' `l2` adds to the cost."""

@@ -59,6 +59,18 @@ class AugmentOptions:
             n_classes=None if self.n_classes is None else whole("n_classes", self.n_classes, 2),
         )
 
+    def _preparation(self) -> dict[str, Any] | None:
+        """The options that `prepare` depends on, as JSON has them. None if it changes nothing."""
+        if self.resize is None and self.preprocess is None:
+            return None
+        names = ("resize", "crop", "pad", "interpolation", "preprocess", "value_range")
+        return {name: _listed(getattr(self, name)) for name in names}
+
+    def _moves_pixels(self) -> bool:
+        crops = self.resize or self.pad or self.crop == "distorted"
+        flips = self.horizontal_flip or self.vertical_flip
+        return bool(crops or flips or self.rotate or self.shift or self.zoom)
+
     def _output_size(self, height: int, width: int) -> tuple[int, int]:
         return (height, width) if self.resize is None else (self.resize[1], self.resize[0])
 
@@ -88,7 +100,14 @@ class AugmentOptions:
     def _limits(self, images: AnyArray) -> tuple[float, float]:
         """Black and white."""
         if self.value_range is not None:
-            return self.value_range[0], self.value_range[1]
+            black, white = self.value_range
+            narrow = images.dtype == np.uint8 and images.size and (black > 0 or white < 255)
+            if narrow and not black <= images.min() <= images.max() <= white:
+                raise ValueError(
+                    f"value_range is ({black:g}, {white:g}), but these uint8 images hold "
+                    f"{images.min()} to {images.max()}"
+                )
+            return black, white
         for name in ("preprocess", "color_aug_probability", "noise_probability"):
             if getattr(self, name) and images.dtype != np.uint8:
                 raise ValueError(
@@ -111,6 +130,10 @@ class AugmentOptions:
             (1 / (white - black) / deviation, -(black / (white - black) + mean) / deviation)
             for mean, deviation in zip(means, deviations, strict=True)
         ]
+
+
+def _listed(value: Any) -> Any:
+    return [_listed(part) for part in value] if isinstance(value, tuple) else value
 
 
 def as_value_range(value: Any) -> tuple[float, float]:

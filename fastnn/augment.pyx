@@ -2,6 +2,7 @@
 
 A thread takes an image through every step, in strips of rows that stay in L1. Only three steps need
 more than a strip, and keep a whole image in scratch: contrast for its mean, the warp, and mixup.
+Flips happen as rows are read, and rows that need only those and the preprocessing skip the strip.
 """
 
 from dataclasses import replace
@@ -11,7 +12,7 @@ import numpy as np
 
 cimport cython
 cimport numpy as cnp
-from libc.math cimport M_PI, cos, floor, sin
+from libc.math cimport M_PI, cos, sin
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
@@ -19,8 +20,9 @@ from fastnn._kernels.color cimport join_rgb, plane_sum, rescale, saturate, split
 from fastnn._kernels.draws cimport Draw
 from fastnn._kernels.memory cimport data_of, empty, floats
 from fastnn._kernels.parallel cimport Job
+from fastnn._kernels.pixel_rows cimport Levels, copy_row
 from fastnn._kernels.random cimport normal_pair
-from fastnn._kernels.resample cimport Picture, mirror_row, sample_row
+from fastnn._kernels.resample cimport Picture, sample_row, source_place, stretch_row
 from fastnn._kernels.simd cimport (
     LANES,
     at_least,
@@ -140,13 +142,6 @@ class Augmenter(AugmentOptions):
         unchanged = {"noise_probability": 0, "color_aug_probability": 0, "preprocess": None}
         return replace(self, interpolation="nearest", value_range=None, **unchanged)
 
-    def _preparation(self):
-        """The options that `prepare` depends on, as JSON has them. None if it changes nothing."""
-        if self.resize is None and self.preprocess is None:
-            return None
-        names = ("resize", "crop", "pad", "interpolation", "preprocess", "value_range")
-        return {name: _listed(getattr(self, name)) for name in names}
-
     def _apply(self, images, labels, key, positions=None, out=None):
         """`positions` are the images' places in a larger batch, whose draws they then get. Under
         mixup, put the predecessor of a slice in front of it, and drop that from the results."""
@@ -187,8 +182,7 @@ class Augmenter(AugmentOptions):
         direct = out is not None and out.flags.carray and not np.may_share_memory(out, batch)
         result = out if direct else empty(shape)
         job = Rendering(as_pixels(batch), draws, result, self.interpolation == "nearest")
-        job.set_levels(black, white, scaling)
-        job.start()
+        job.start(black, white, scaling)
         if out is None or direct:
             return result
         out[...] = result
@@ -205,10 +199,6 @@ def _is_group(images):
     )
 
 
-def _listed(value):
-    return [_listed(part) for part in value] if isinstance(value, tuple) else value
-
-
 def _check_out(out, shape):
     if not isinstance(out, np.ndarray) or out.dtype != np.float32:
         found = getattr(out, "dtype", type(out).__name__)
@@ -222,6 +212,7 @@ def _check_out(out, shape):
 cdef enum:
     STRIP = 3072  # floats; a strip, its planes and its source fit L1
     LINE = 64  # bytes in a cache line
+    ROWS_AHEAD = 4  # are fetched from memory meanwhile
 
 cdef const char* ORDERS = b"BSHC" b"SBCH" b"CHBS" b"HSCB"
 
@@ -238,12 +229,11 @@ cdef class Rendering(Job):
     cdef Py_ssize_t height, width, channels, row, size  # of the output; the last two in floats
     cdef bint nearest, mixes
     cdef float black, white
-    cdef cnp.ndarray levels
-    cdef const float* gains  # the preprocessing, for `period` floats of a row
-    cdef const float* biases
-    cdef bint scales
+    cdef cnp.ndarray tables
+    cdef Levels preprocessed, raw
     cdef Py_ssize_t period, strip_rows, plane, pitch
-    cdef Py_ssize_t strip, lines, planes, canvas, pending, scratch_size  # places in the scratch
+    # Places in the scratch.
+    cdef Py_ssize_t strip, lines, offsets, weights, planes, canvas, pending, scratch_size
 
     def __init__(self, cnp.ndarray pixels, cnp.ndarray draws, cnp.ndarray out, bint nearest):
         self.arrays, self.nearest = (pixels, draws, out), nearest
@@ -260,30 +250,35 @@ cdef class Rendering(Job):
         self.strip_rows = min(max(STRIP // self.row, 1), self.height)
         self.plane = round_up(self.strip_rows * self.width, LANES)
 
-    def set_levels(self, float black, float white, list scaling):
-        cdef Py_ssize_t i, channel
+    cdef set_levels(self, list scaling, Py_ssize_t widest):
+        """Long enough for any row, and for the period after which `finish` starts over."""
+        self.period = 2 * LANES * self.channels
+        cdef Py_ssize_t i, channel, size = max(self.period, widest * self.channels)
         cdef float gain, bias
-        self.black, self.white, self.period = black, white, 2 * LANES * self.channels
-        self.levels = empty((2, self.period))
-        cdef float* levels = data_of(self.levels)
+        self.tables = empty((5, size))
+        cdef float* gains = data_of(self.tables)
+        self.preprocessed = Levels(gains, gains + size, gains + 2 * size)
+        self.raw = Levels(gains + 3 * size, gains + 4 * size, gains + 2 * size)
         for channel in range(self.channels):
             gain, bias = scaling[channel]
-            self.scales |= gain != 1 or bias != 0
-            for i from channel <= i < self.period by self.channels:
-                levels[i], levels[self.period + i] = gain, bias
-        self.gains, self.biases = levels, levels + self.period
+            for i from channel <= i < size by self.channels:
+                gains[i], gains[size + i], gains[2 * size + i] = gain, bias, channel
+                gains[3 * size + i], gains[4 * size + i] = 1, 0
 
-    def start(self):
+    def start(self, float black, float white, list scaling):
         cdef bint colors = False, warps = False
-        cdef Py_ssize_t i, widest = 0
+        cdef Py_ssize_t i, widest = self.width
         for i in range(self.images):
             colors |= self.draws[i].order >= 0
             warps |= is_warped(&self.draws[i])
             self.mixes |= self.draws[i].weight != 1
             widest = max(widest, <Py_ssize_t>self.draws[i].width)
+        self.black, self.white = black, white
+        self.set_levels(scaling, widest)
         self.reserve(1)  # the number of the image that `pending` holds
         self.strip = self.reserve(self.plane * self.channels)
-        self.lines = self.reserve(3 * (widest + 1) * self.channels)
+        self.lines = self.reserve(2 * (widest + 1) * self.channels)
+        self.offsets, self.weights = self.reserve(self.width), self.reserve(self.width)
         cdef Py_ssize_t strips = ceil_div(self.height, self.strip_rows)
         self.planes = self.reserve(colors * strips * self.plane * self.channels)
         self.canvas = self.reserve(warps * ((self.height + 3) * self.pitch + self.channels))
@@ -317,17 +312,30 @@ cdef class Rendering(Job):
     cdef void make(self, Py_ssize_t item, float* image, float* scratch) noexcept nogil:
         """Every step but mixup."""
         cdef const Draw* draw = &self.draws[item]
-        cdef float* strip = scratch + self.strip
         cdef float* canvas = scratch + self.canvas
         cdef bint warped = is_warped(draw)
         cdef float* target = canvas + self.pitch + self.channels if warped else image
-        cdef Py_ssize_t top, rows, y, pitch = self.pitch if warped else self.row
-        cdef double[3] means
-        cdef float* line
-        if draw.order >= 0:
-            self.color_to_contrast(item, means, scratch)
+        cdef Py_ssize_t y, pitch = self.pitch if warped else self.row
+        if draw.order >= 0 or draw.noise or self.resamples(draw):
+            self.make_in_strips(item, target, pitch, scratch)
+        else:
+            for y in range(self.height):
+                self.read_row(item, y, target + y * pitch, self.preprocessed)
         if warped:
             self.clear_border(canvas)
+            self.warp(draw, canvas, image)
+
+    cdef void make_in_strips(
+        self, Py_ssize_t item, float* target, Py_ssize_t pitch, float* scratch
+    ) noexcept nogil:
+        cdef const Draw* draw = &self.draws[item]
+        cdef float* strip = scratch + self.strip
+        cdef Py_ssize_t top, rows, y
+        cdef double[3] means
+        if self.resamples(draw):
+            self.find_columns(draw, scratch)
+        if draw.order >= 0:
+            self.color_to_contrast(item, means, scratch)
         for top from 0 <= top < self.height by self.strip_rows:
             rows = min(self.strip_rows, self.height - top)
             if draw.order >= 0:
@@ -336,58 +344,78 @@ cdef class Rendering(Job):
                 self.crop(item, top, strip, scratch)
             self.finish(draw, strip, top * self.row, rows * self.row)
             for y in range(rows):
-                line = target + (self.height - 1 - top - y if draw.upend else top + y) * pitch
-                if draw.mirror:
-                    mirror_row(strip + y * self.row, line, self.width, self.channels)
-                else:
-                    memcpy(line, strip + y * self.row, self.row * sizeof(float))
-        if warped:
-            self.warp(draw, canvas, image)
+                memcpy(target + (top + y) * pitch, strip + y * self.row, self.row * sizeof(float))
+
+    cdef inline bint resamples(self, const Draw* draw) noexcept nogil:
+        return draw.width != self.width or draw.height != self.height
+
+    cdef void find_columns(self, const Draw* draw, float* scratch) noexcept nogil:
+        """Where each column of the output lies in the window."""
+        cdef int* offsets = <int*>(scratch + self.offsets)
+        cdef double place, scale = draw.width / self.width
+        cdef Py_ssize_t x
+        for x in range(self.width):
+            place = source_place(x, scale, draw.width, self.nearest)
+            offsets[x], scratch[self.weights + x] = <int>place * self.channels, place - <int>place
 
     cdef void crop(
         self, Py_ssize_t item, Py_ssize_t top, float* strip, float* scratch
     ) noexcept nogil:
         """The strip of the window that starts at the output's row `top`."""
         cdef const Draw* draw = &self.draws[item]
-        cdef Py_ssize_t y, above, rows = min(self.strip_rows, self.height - top)
-        if draw.width == self.width and draw.height == self.height:
+        cdef Py_ssize_t i, y, rows = min(self.strip_rows, self.height - top)
+        if not self.resamples(draw):
             for y in range(rows):
-                self.read_row(item, top + y, strip + y * self.row)
+                self.read_row(item, top + y, strip + y * self.row, self.raw)
             return
-        cdef double place, dx = draw.width / self.width, dy = draw.height / self.height
-        cdef float* lines = scratch + self.lines
-        cdef int pitch = (<int>draw.width + 1) * self.channels
-        cdef Picture two = Picture(lines, pitch, self.channels, draw.width - 1, 1, self.nearest)
-        memset(lines, 0, 3 * pitch * sizeof(float))
+        cdef Py_ssize_t size = <Py_ssize_t>draw.width * self.channels
+        cdef float* upper = scratch + self.lines
+        cdef float* lower = upper + size + self.channels
+        cdef const int* offsets = <int*>(scratch + self.offsets)
+        cdef const float* weights = scratch + self.weights
+        cdef double place
+        cdef float down
+        memset(upper + size, 0, self.channels * sizeof(float))  # a pixel that gets no weight
         for y in range(rows):
-            place = max((top + y + 0.5) * dy - 0.5, 0)
-            above = <Py_ssize_t>floor(place)
-            self.read_row(item, above, lines)
-            self.read_row(item, min(above + 1, <Py_ssize_t>draw.height - 1), lines + pitch)
-            sample_row(two, dx / 2 - 0.5, place - above, dx, 0, strip + y * self.row, self.width)
+            place = source_place(top + y, draw.height / self.height, draw.height, self.nearest)
+            down = place - <int>place
+            self.read_row(item, <int>place, upper, self.raw)
+            if down:
+                self.read_row(item, <int>place + 1, lower, self.raw)
+                for i in range(size):
+                    upper[i] += down * (lower[i] - upper[i])
+            stretch_row(upper, offsets, weights, strip + y * self.row, self.width, self.channels)
 
-    cdef void read_row(self, Py_ssize_t item, Py_ssize_t y, float* target) noexcept nogil:
-        """Row `y` of the window as floats, black where it lies in the padding."""
+    cdef void read_row(
+        self, Py_ssize_t item, Py_ssize_t y, float* target, Levels levels
+    ) noexcept nogil:
+        """Row `y` of the flipped window, black where it lies in the padding."""
         cdef const Draw* draw = &self.draws[item]
         cdef Py_ssize_t i, left = <Py_ssize_t>draw.left, width = <Py_ssize_t>draw.width
         cdef Py_ssize_t start = max(-left, 0), end = min(self.in_width - left, width)
-        y += <Py_ssize_t>draw.top
-        cdef bint inside = 0 <= y < self.in_height and start < end
+        cdef Py_ssize_t channels = self.channels, pixel_bytes = channels * self.value_bytes
+        cdef bint mirror = draw.mirror != 0
         cdef float black = self.black
-        if not inside or end - start < width:
-            for i in range(width * self.channels):
-                target[i] = black
-        if not inside:
+        y = <Py_ssize_t>(draw.top + (draw.height - 1 - y if draw.upend else y))
+        if not 0 <= y < self.in_height or end <= start:
+            start = end = 0
+        cdef Py_ssize_t before = width - end if mirror else start
+        for i in range(before * channels):
+            target[i] = black * levels.gains[i] + levels.biases[i]
+        for i in range((before + end - start) * channels, width * channels):
+            target[i] = black * levels.gains[i] + levels.biases[i]
+        if start == end:
             return
-        cdef Py_ssize_t pixel_bytes = self.channels * self.value_bytes
         cdef Py_ssize_t first = (item * self.in_height + y) * self.in_width + left + start
-        cdef const uint8_t* values = <const uint8_t*>self.source + first * pixel_bytes
-        target += start * self.channels
+        cdef Py_ssize_t ahead = (-ROWS_AHEAD if draw.upend else ROWS_AHEAD) * self.in_width
+        cdef const char* values = self.source + first * pixel_bytes
+        for i from 0 <= i < (end - start) * pixel_bytes + LINE by LINE:
+            prefetch(<const void*>(<size_t>values + ahead * pixel_bytes + i))
+        target += before * channels
         if self.value_bytes == 1:
-            for i in range((end - start) * self.channels):
-                target[i] = values[i]
+            copy_row(<const uint8_t*>values, target, end - start, channels, mirror, levels)
         else:
-            memcpy(target, values, (end - start) * pixel_bytes)
+            copy_row(<const float*>values, target, end - start, channels, mirror, levels)
 
     cdef float* planes_at(self, Py_ssize_t top, float* scratch) noexcept nogil:
         return scratch + self.planes + top // self.strip_rows * self.plane * self.channels
@@ -457,13 +485,11 @@ cdef class Rendering(Job):
     ) noexcept nogil:
         """Noise, the clip and the preprocessing. The strip starts at `position` of its image."""
         cdef bint noisy = draw.noise != 0, clips = noisy or draw.order >= 0
-        if not clips and not self.scales:
-            return
         cdef vec black = splat(self.black), white = splat(self.white)
         cdef vec value, sigma = splat(draw.noise * self.span())
         cdef vec[2] noise
-        cdef const float* gains = self.gains
-        cdef const float* biases = self.biases
+        cdef const float* gains = self.preprocessed.gains
+        cdef const float* biases = self.preprocessed.biases
         cdef uint64_t key = draw.key
         cdef Py_ssize_t i, half, phase = 0, period = self.period
         for i from 0 <= i < size by 2 * LANES:

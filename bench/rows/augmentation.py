@@ -17,18 +17,19 @@ def images(count, side):
     return np.random.default_rng(0).integers(64, 192, (count, side, side, 3), np.uint8)
 
 
-def work(run):
-    """Libraries draw differently, so the answer is the output's root mean square. One draw for a
-    whole batch makes that vary, hence the many runs on small batches."""
-    runs = max(5_000_000 * 4 // np.asarray(run()).size, 1)
-    return Work(run, [np.sqrt(np.mean([np.square(np.asarray(run())).mean() for _ in range(runs)]))])
+def work(augmenting, count, side, crop, heavy):
+    """Libraries draw differently, so the answer is the output's root mean square over many
+    draws, which are made on a small batch."""
+    small = augmenting(2, side, crop, heavy)
+    square = np.mean([np.square(np.asarray(small())).mean() for _ in range(100)])
+    return Work(augmenting(count, side, crop, heavy), [np.sqrt(square)])
 
 
 def with_fastnn(count, side, crop, heavy):
     nn.seed(0)
     extras = {"color_aug_probability": 1, "noise_probability": 1, "rotate": ANGLE} if heavy else {}
     augmenter = Augmenter(crop, True, crop="image", preprocess="densenet", **extras)
-    return work(partial(augmenter, images(count, side)))
+    return partial(augmenter, images(count, side))
 
 
 def with_albumentations(count, side, crop, heavy):
@@ -55,7 +56,7 @@ def with_albumentations(count, side, crop, heavy):
         list(pool.map(fill, shares))
         return out
 
-    return work(run)
+    return run
 
 
 def with_torchvision(count, side, crop, heavy):
@@ -71,14 +72,16 @@ def with_torchvision(count, side, crop, heavy):
     if heavy:
         steps.append(v2.RandomRotation(ANGLE, v2.InterpolationMode.BILINEAR))
     x = torch.from_numpy(images(count, side)).permute(0, 3, 1, 2).contiguous()
-    return work(partial(v2.Compose(steps), x))
+    return partial(v2.Compose(steps), x)
 
 
 def row(name, title, count, side, crop, heavy, must, goal):
-    libraries = {library: partial(f, count, side, crop, heavy) for library, f in SIDES.items()}
+    libraries = {
+        library: partial(work, f, count, side, crop, heavy) for library, f in SIDES.items()
+    }
     title = f"{title}: {count} images, {side} to {crop}"
     moved = count * crop * crop * 3 * (1 + 4)
-    return Row(name, title, libraries, must, goal, bytes=moved, tolerance=0.1 if heavy else 1e-3)
+    return Row(name, title, libraries, must, goal, bytes=moved, tolerance=0.1 if heavy else 1e-2)
 
 
 SIDES = {

@@ -23,6 +23,7 @@ cdef enum:
     WINDOW_TRIES = 10
 
 cdef double LEAST_AREA = 0.08, MOST_STRETCH = 4.0 / 3  # of a distorted crop (arXiv 1409.4842)
+cdef double LEAST_CENTRE = 0.7  # of a side: half the area, about as much as their mean
 
 
 cdef inline double chance(uint64_t key, int purpose) noexcept:
@@ -47,9 +48,12 @@ cdef cnp.ndarray plain_draws(options, height, width, Py_ssize_t count):
     return draws
 
 
-cdef void fit_window(Draw* draw, double height, double width) noexcept:
-    """Makes the window the largest of its shape that fits."""
-    cdef double scale = min(height / draw.height, width / draw.width)
+cdef double room_for(const Draw* draw, double height, double width) noexcept:
+    """The factor that makes the window the largest of its shape that fits."""
+    return min(height / draw.height, width / draw.width)
+
+
+cdef void scale_window(Draw* draw, double scale) noexcept:
     draw.height, draw.width = max(round(scale * draw.height), 1), max(round(scale * draw.width), 1)
 
 
@@ -64,17 +68,21 @@ cdef void distort_window(Draw* draw, uint64_t key, double height, double width) 
         if 1 <= across <= width and 1 <= down <= height:
             draw.height, draw.width = down, across
             return
-    fit_window(draw, height, width)
+    scale_window(draw, room_for(draw, height, width))
 
 
 def central_draws(options, Py_ssize_t height, Py_ssize_t width, Py_ssize_t count):
-    """The centre crop. A distorted one that does not fit is enlarged, as it is in training."""
+    """The centre crop. Beside distorted crops it is resampled, where it would not fit or would
+    show much less of an image than they do."""
     cdef cnp.ndarray draws = plain_draws(options, height, width, count)
     cdef Draw* rows = <Draw*>cnp.PyArray_DATA(draws)
     cdef Py_ssize_t i, pad = options.pad
+    cdef bint distorted = options.crop == "distorted"
+    cdef double room
     for i in range(count):
-        if rows[i].height > height + 2 * pad or rows[i].width > width + 2 * pad:
-            fit_window(&rows[i], height + 2 * pad, width + 2 * pad)
+        if distorted:
+            room = room_for(&rows[i], height + 2 * pad, width + 2 * pad)
+            scale_window(&rows[i], min(room, max(LEAST_CENTRE * room, 1)))
         rows[i].top = floor((height - rows[i].height) / 2)
         rows[i].left = floor((width - rows[i].width) / 2)
     return draws

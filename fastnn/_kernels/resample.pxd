@@ -1,9 +1,10 @@
-"""Makes a row of pixels, channels last, from others: mirrored, or sampled along a line.
+"""Makes a row of pixels, channels last, from others: stretched, or sampled along a line.
 
 An RGB pixel moves as four floats, which compilers make one vector. The next pixel overwrites the
 fourth, and a row's last goes by the general loop. So a source needs a float to spare at its end.
 """
 
+from libc.math cimport floor
 from libc.string cimport memcpy
 
 from fastnn._kernels.simd cimport (
@@ -34,21 +35,41 @@ cdef struct Taps:
     float[RUN] down
 
 
-cdef inline void mirror_row(
-    const float* source, float* target, Py_ssize_t width, Py_ssize_t channels
+cdef inline double source_place(
+    Py_ssize_t i, double scale, double length, bint nearest
 ) noexcept nogil:
-    cdef Py_ssize_t x, channel, done = 0
-    if channels == 1:
-        for x in range(width):
-            target[x] = source[width - 1 - x]
-        return
+    """Where pixel i lies in a row or column of `length` pixels, `scale` times as many."""
+    cdef double middle = (i + 0.5) * scale
+    return floor(middle) if nearest else min(max(middle - 0.5, 0), length - 1)
+
+
+cdef inline void stretch_row(
+    const float* source, const int* offsets, const float* weights, float* target,
+    Py_ssize_t width, Py_ssize_t channels,
+) noexcept nogil:
+    """Pixel x lies `weights[x]` of the way from the pixel at `offsets[x]` to the next."""
+    cdef Py_ssize_t x, channel
     if channels == 3:
-        done = width - 1
-        for x in range(done):
-            memcpy(target + 3 * x, source + 3 * (done - x), 4 * sizeof(float))
-    for x in range(done, width):
-        for channel in range(channels):
-            target[x * channels + channel] = source[(width - 1 - x) * channels + channel]
+        for x in range(width):  # this one overshoots by a float
+            _blend(source + offsets[x], 3, weights[x], target + 3 * x, 4)
+        return
+    for channel in range(channels):
+        for x in range(width):
+            _blend(
+                source + offsets[x] + channel, channels, weights[x],
+                target + x * channels + channel, 1,
+            )
+
+
+cdef inline void _blend(
+    const float* source, Py_ssize_t step, float weight, float* target, int floats
+) noexcept nogil:
+    cdef float[4] values
+    cdef Py_ssize_t k
+    for k in range(floats):
+        values[k] = source[k] + weight * (source[k + step] - source[k])
+    for k in range(floats):
+        target[k] = values[k]
 
 
 cdef inline void sample_row(

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from fastnn._arrays import as_batch, count, elements, take
+from fastnn._augmenting import Augment, Prepared, keeps_targets
 from fastnn._options import whole
 from fastnn._program import Program
-from fastnn._samples import LazySamples, as_samples, check_counts, check_sample_size
+from fastnn._samples import LazySamples, as_samples, check_counts, check_sample_size, read_each
 from fastnn._types import Data, Size
 from fastnn.sampling import Sampler
 
 BatchFn = Callable[[Any, Any, int, "np.random.Generator"], Iterable[tuple[Any, Any]]]
-Augment = Callable[[Any, Any, "np.random.Generator"], tuple[Any, Any]]
 CHECKED_FLOATS = 1 << 20  # targets that are checked at a time
 
 
@@ -32,9 +32,8 @@ class Feed:
         augment: Augment | None,
         key: int,
     ) -> None:
-        for name, function in (("batch_fn", batch_fn), ("augment", augment)):
-            if function is not None and not callable(function):
-                raise TypeError(f"{name} must be a function; got {function!r}")
+        if not callable(batch_fn):
+            raise TypeError(f"batch_fn must be a function; got {batch_fn!r}")
         self.insize, self.outsize = program.insize, program.outsize
         self.batch_fn, self.augment, self.key = batch_fn, augment, key
         if isinstance(batch_fn, Sampler):
@@ -43,6 +42,9 @@ class Feed:
             if augment is None and count(x):
                 check_sample_size(x, size, "x")  # type: ignore[arg-type]
             check_counts(x, y)
+            if isinstance(augment, Prepared):  # or a bad validation set would cost an epoch
+                first = take(x, slice(1))
+                treated(augment, [first] * batch_fn.members or first, None, self.insize, [])
         self.x, self.y = x, y
         self.batch_size = _length(x, self.insize) if batch_size is None else batch_size
         self.batch_size = whole("batch_size", self.batch_size)
@@ -50,7 +52,8 @@ class Feed:
     def check_targets(self, cost: Any) -> None:
         """Finds a bad target before the first step, where targets reach the cost as they are."""
         as_they_are = isinstance(self.batch_fn, Sampler) and not self.batch_fn.members
-        if as_they_are and self.augment is None and not isinstance(self.y, (list, LazySamples)):
+        as_they_are = as_they_are and keeps_targets(self.augment)
+        if as_they_are and not isinstance(self.y, (list, LazySamples)):
             chunk = max(CHECKED_FLOATS // elements(self.outsize), 1)
             for start in range(0, len(self.y) if hasattr(cost, "check_targets") else 0, chunk):
                 cost.check_targets(self.outsize, take(self.y, slice(start, start + chunk)))
@@ -61,18 +64,29 @@ class Feed:
         if not isinstance(self.batch_fn, Sampler):
             return self.prepared(self.batch_fn(self.x, self.y, self.batch_size, rng), number), None
         picks = self.batch_fn.picks(self.y, self.batch_size, rng)
-        return self.prepared((pick.read(self.x, self.y) for pick in picks), number), len(picks)
+        batches = read_each(lambda pick: pick.read(self.x, self.y), picks, [self.x, self.y])
+        return self.prepared(batches, number), len(picks)
 
     def prepared(self, batches: Iterable[Any], epoch: int) -> Iterator[tuple[Data, Any]]:
         for number, batch in enumerate(batches):
             x, y = _two(batch, "batch_fn must yield")
-            if self.augment is not None:
-                rng = np.random.default_rng([self.key, epoch, number + 1])
-                x, y = _two(self.augment(x, y, rng), "augment must return")
-            x = as_batch(x, self.insize, "x")
+            x, y = treated(self.augment, x, y, self.insize, [self.key, epoch, number + 1])
             if not count(x):
                 raise ValueError("batch_fn yielded a batch with no samples")
             yield x, y
+
+
+def treated(
+    augment: Augment | None, x: Any, y: Any, insize: Size, seed: list[int]
+) -> tuple[Data, Any]:
+    """One batch as the net takes it. Its draws depend on `seed` alone."""
+    if augment is None:
+        return as_batch(x, insize, "x"), y
+    x, y = _two(augment(x, y, np.random.default_rng(seed)), "augment must return")
+    try:
+        return as_batch(x, insize, "x"), y
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"after augment or the net's preprocessing, {error}") from None
 
 
 def _two(batch: Any, rule: str) -> tuple[Any, Any]:

@@ -1,10 +1,14 @@
 """Data sets, which are read one batch at a time."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from fastnn._arrays import arrays_in, as_numbers, check_group, check_samples, count, take
 from fastnn._types import AnyArray, Data, Shape, Size
+
+T = TypeVar("T")
 
 
 class LazySamples(ABC):
@@ -35,9 +39,12 @@ def as_samples(x: Any, size: Size, name: str) -> Data:
     return samples
 
 
+def is_lazy(samples: Data) -> bool:
+    return any(isinstance(member, LazySamples) for member in arrays_in(samples))
+
+
 def check_sample_size(samples: Data, size: Size, name: str) -> None:
-    lazy = any(isinstance(member, LazySamples) for member in arrays_in(samples))
-    check_samples(take(samples, slice(1)) if lazy else samples, size, name)
+    check_samples(take(samples, slice(1)) if is_lazy(samples) else samples, size, name)
 
 
 def check_counts(x: Data, y: Data) -> None:
@@ -45,3 +52,21 @@ def check_counts(x: Data, y: Data) -> None:
         raise ValueError("x has no samples")
     if count(x) != count(y):
         raise ValueError(f"x has {count(x)} samples, but y has {count(y)}")
+
+
+def read_each(read: Callable[[Any], T], requests: Iterable[Any], samples: Data) -> Iterator[T]:
+    """Where `samples` are lazy, another thread reads the next while the caller uses this one.
+
+    So `read` must draw no random number and look at no net. Its error comes in its own turn.
+    """
+    if not is_lazy(samples):
+        yield from map(read, requests)
+        return
+    with ThreadPoolExecutor(1, "fastnn reader") as reader:
+        reading: Future[T] | None = None
+        for request in requests:
+            ready = [] if reading is None else [reading.result()]
+            reading = reader.submit(read, request)
+            yield from ready
+        if reading is not None:
+            yield reading.result()

@@ -3,5 +3,6 @@
 from fastnn.plot.confusion import confusion_matrix
 from fastnn.plot.curves import training_curves
 from fastnn.plot.grid import image_grid
+from fastnn.plot.weights import filters
 
-__all__ = ["confusion_matrix", "image_grid", "training_curves"]
+__all__ = ["confusion_matrix", "filters", "image_grid", "training_curves"]

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnn._arrays import as_numbers
-from fastnn._augment_options import as_value_range
+from fastnn._augment_options import as_images, as_value_range
 from fastnn._options import whole
 from fastnn._types import AnyArray
 from fastnn.plot._figure import PLAIN_TEXT, axes_for
@@ -68,12 +67,10 @@ def image_grid(
 def _as_images(images: Any) -> AnyArray:
     if hasattr(images, "__len__") and not 0 < len(images) <= MOST_IMAGES:  # before any is read
         raise ValueError(f"images must hold 1 to {MOST_IMAGES:,} images; got {len(images):,}")
-    given = as_numbers(images, "images")
+    given = as_images(images)
     batch = given[..., None] if given.ndim == 3 else given
-    if batch.ndim != 4 or batch.shape[3] not in (1, 3) or not batch.size:
-        raise ValueError(
-            f"images must have shape (N, H, W) or (N, H, W, 1 or 3); got {given.shape}"
-        )
+    if batch.shape[3] not in (1, 3):
+        raise ValueError(f"images must be grey or RGB; got shape {given.shape}")
     return batch
 
 

@@ -21,8 +21,8 @@ int main(void) {
     #pragma omp parallel
     {
         volatile float one = 1;
-        vec x = splat(one), sums[12];
-        for (int i = 0; i < 12; i++) sums[i] = splat(one * i);
+        vec x = to_float(lane_numbers()) * (one / 32), sums[12];
+        for (int i = 0; i < 12; i++) sums[i] = to_float(lane_numbers()) * one + (float)i;
         for (int k = 0; k < 10000000; k++)
             for (int i = 0; i < 12; i++) sums[i] = sums[i] * x + x;
         volatile vec result;

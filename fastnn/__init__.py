@@ -26,6 +26,8 @@ from fastnn.layers.shape import Add, Concatenate, Flatten, Patches, Reshape
 from fastnn.models import CNN, Perceptron
 from fastnn.nets import AbstractNet, MultiLayerNet, ParallelNet, Residual, SiameseNet
 from fastnn.optim import SGD, Adam
+from fastnn.contrastive import ContrastiveDivergence
+from fastnn.rbm import RBM, GaussianRBM, ReluRBM
 from fastnn.runtime import get_num_threads, release_memory, set_num_threads
 from fastnn.schedules import Cosine, OneCycle, Steps
 from fastnn.training import NotFiniteError, evaluate, predict, train
@@ -34,6 +36,10 @@ from fastnn.xception import XceptionNet
 __version__ = "0.1.0"
 __all__ = [
     "CNN",
+    "ContrastiveDivergence",
+    "RBM",
+    "GaussianRBM",
+    "ReluRBM",
     "SGD",
     "AbstractNet",
     "Adam",

@@ -8,17 +8,17 @@ norm's gradient as it reads.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fastnn._geometry import pointwise
-from fastnn._kernels import passes
+from fastnn._inference import Pipelined, Planner, copying, fits_pipeline
+from fastnn._kernels.backward import backward
+from fastnn._kernels.forward import forward
 from fastnn._kernels.operand import Choices, Operand
 from fastnn._kernels.pool import MaxPool
-from fastnn._kernels.window import WindowOp
 from fastnn._steps import Place, Plain, Sequence, Step
-from fastnn._types import Array, Data, Doubles, Grads, Shape
+from fastnn._types import Array, Data, Doubles, Grads
 
 if TYPE_CHECKING:
     from fastnn.layers.norm import BatchNorm
@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 
 class Rectify(Plain):
     """A ReLU, which can join the link that follows it."""
+
+    def add_stages(self, planner: Planner) -> None:
+        planner.add_pending(self.layer._in_shape, None, True)
 
 
 @dataclass
@@ -64,9 +67,9 @@ class Link:
         if slide:
             self.op, self.in_shape = slide.layer._op, slide.layer._op.in_shape
         elif norm:  # with no window layer to ride on, it needs a pass of its own
-            self.op, self.in_shape = _copying(norm.layer._in_shape), norm.layer._in_shape
+            self.op, self.in_shape = copying(norm.layer._in_shape), norm.layer._in_shape
         self.pool = self.op if isinstance(self.op, MaxPool) else None
-        self.op_back = _copying(self.op.out_shape) if self.pool else self.op
+        self.op_back = copying(self.op.out_shape) if self.pool else self.op
         self.learns = bool(norm or (slide and slide.layer._state))
 
     def forward(
@@ -79,7 +82,7 @@ class Link:
         operand = Operand(x, affine, self.relu)
         weights = None if self.layer is None else self.layer._weights
         choices = None if self.pool is None else self.pool.choices(len(x))
-        y, gathered = passes.forward(self.op, operand, weights, addend, want_moments, choices)
+        y, gathered = forward(self.op, operand, weights, addend, want_moments, choices)
         if choices is not None:
             operand = Operand(choices.values, affine, self.relu)
         return y, gathered, Taped(None if affine is None else x, operand, moments, choices)
@@ -91,7 +94,7 @@ class Link:
         x, operand, moments, choices = taped
         norm, layer, learns = self.norm, self.layer, grads is not None
         weights = None if layer is None else layer._weights
-        in_err, spatial, mixing, bias, sums = passes.backward(
+        in_err, spatial, mixing, bias, sums = backward(
             self.op_back, operand, weights, err, addend, want_input or norm is not None, learns
         )
         if layer is not None and grads is not None:
@@ -104,10 +107,6 @@ class Link:
         return Operand(in_err) if choices is None else Operand(None, None, False, in_err, choices)
 
 
-def _copying(shape: Shape) -> WindowOp:
-    return WindowOp(pointwise(math.prod(shape[:-1])), shape[-1], shape[-1], shape, shape)
-
-
 class Chain(Step):
     shares_output = False
 
@@ -115,29 +114,23 @@ class Chain(Step):
         self.links, self.frozen = links, frozen
         self.learns = not frozen and any(link.learns for link in links)
         self.next_has_norm = [not frozen and link.norm is not None for link in links[1:]] + [False]
-        # In inference, a closing batch norm is applied as the link before it writes.
-        self.closing = links[-1] if len(links) > 1 and links[-1].layer is None else None
-        self.inferring = links[:-1] if self.closing else links
         pending = links[0].norm or links[0].pool
-        self.settling = _copying(links[0].in_shape) if pending else None  # of the input's gradient
+        self.settling = copying(links[0].in_shape) if pending else None  # of the input's gradient
+        self.pipelined = Pipelined([self])
+
+    def add_stages(self, planner: Planner) -> None:
+        for link in self.links:
+            affine = None if link.norm is None else link.norm._running_affine
+            if link.layer is None:
+                planner.add_pending(link.in_shape, affine, link.relu)
+            else:
+                planner.add_operation(link.op, link.layer._weights, affine, link.relu)
 
     def infer(self, x: Data) -> Data:
-        return self.infer_plus(x, None)
+        return self.pipelined.infer(x)
 
     def infer_plus(self, x: Data, addend: Data) -> Data:
-        last, closing = self.inferring[-1], self.closing
-        for link in self.inferring:
-            norm, layer = link.norm, link.layer
-            operand = Operand(x, None if norm is None else norm._running_affine, link.relu)
-            weights = None if layer is None else layer._weights
-            if link is not last:
-                x = passes.forward(link.op, operand, weights)[0]
-        if closing is None or closing.norm is None:
-            return passes.forward(last.op, operand, weights, addend)[0]
-        affine = closing.norm._running_affine
-        return passes.forward(last.op, operand, weights, addend, False, None, affine, closing.relu)[
-            0
-        ]
+        return self.pipelined.infer(x, addend)
 
     def forward(self, x: Data, want_input: bool) -> tuple[Data, Any]:
         return self.forward_plus(x, want_input, None)
@@ -167,7 +160,24 @@ class Chain(Step):
             return None
         if self.settling is None:
             return operand.data
-        return passes.forward(self.settling, operand, None, addend)[0]
+        return forward(self.settling, operand, None, addend)[0]
+
+
+class Fused(Sequence):
+    """In inference, each run of steps that fit a pipeline is one."""
+
+    def __init__(self, steps: list[Step]) -> None:
+        super().__init__(steps)
+        self.runs: list[Pipelined | Step] = []
+        for fits, group in groupby(self.steps, fits_pipeline):
+            run = list(group)
+            only_relus = all(isinstance(step, Rectify) for step in run)  # faster on their own
+            self.runs += [Pipelined(run)] if fits and not only_relus else run
+
+    def infer(self, x: Data) -> Data:
+        for run in self.runs:
+            x = run.infer(x)
+        return x
 
 
 def fuse(parts: list[Part]) -> Sequence:
@@ -190,7 +200,7 @@ def fuse(parts: list[Part]) -> Sequence:
             links = below.links + links
             steps.pop()
         steps.append(Chain(links, frozen))
-    return Sequence(steps)
+    return Fused(steps)
 
 
 def _is_frozen(part: Part) -> bool:

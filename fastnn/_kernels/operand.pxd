@@ -63,6 +63,7 @@ cdef class Operand:
     cdef readonly bint relu
     cdef Source source(self, Py_ssize_t pixels, Py_ssize_t channels) except *
 
+cdef Source pending(ndarray affine, bint relu, Py_ssize_t channels) except *
 cdef void read(const Source* source, Span span, float* target, Py_ssize_t pitch) noexcept nogil
 cdef void write_gradient(
     const Source* source, const Sink* sink, Span span, const float* err, Py_ssize_t pitch

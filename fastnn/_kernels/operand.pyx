@@ -62,6 +62,15 @@ cdef class Operand:
         return source
 
 
+cdef Source pending(ndarray affine, bint relu, Py_ssize_t channels) except *:
+    """A forward Source whose `data` is still to be set."""
+    cdef Source source
+    source.data = source.err = source.route.taps = NULL
+    source.affine = floats(affine, 3 * padded(channels))
+    source.channels, source.relu = channels, relu
+    return source
+
+
 cdef inline void read_as(
     Source source, Span span, float* target, Py_ssize_t pitch, bint has_affine, bint has_err
 ) noexcept nogil:

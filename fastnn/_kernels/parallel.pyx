@@ -20,6 +20,7 @@ cdef extern from "simd.h" nogil:
     int omp_get_num_threads()
     int omp_get_thread_num()
     void stop_workers()
+    void wait_for_team()
     Py_ssize_t take_ticket(Py_ssize_t* counter)
 
 cdef enum:
@@ -71,47 +72,82 @@ cdef class Job:
         Each thread has `scratch_size` aligned floats, which last from item to item. The first
         starts as 0, so that an item can tell what an earlier one left there.
         """
-        cdef int threads = threads_for(cycles) if items > 1 else 1
-        if not scratch_size:
-            with nogil:
-                self.share(items, threads, NULL, 0)
-            return 0
-        cdef ndarray scratch = spare_scratch.pop() if spare_scratch else None
-        if scratch is None or scratch.shape[0] < threads or scratch.shape[1] < scratch_size:
-            scratch = empty((thread_count(), round_up(scratch_size, 1024)))
-        cdef float* start = data_of(scratch)
-        cdef Py_ssize_t step = scratch.shape[1]
-        with nogil:
-            self.share(items, threads, start, step)
-        spare_scratch.append(scratch)
-        return 0
+        cdef Task task = Task(<void*>self, items, cycles > WORTH_SHARING)
+        return run_in_turn(&task, 1, scratch_size)
 
     cdef void share(
         self, Py_ssize_t items, int threads, float* scratch, Py_ssize_t scratch_step
     ) noexcept nogil:
         """`run` for a caller that has no GIL and brings its own scratch."""
-        cdef Py_ssize_t[MOST_THREADS * LINE] taken
-        cdef int thread, other
-        for other in range(threads):
-            taken[other * LINE] = 0
-        if threads == 1:
-            work_on_shares(self, items, taken, 0, 1, scratch)
-            return
-        with parallel(num_threads=threads):
-            thread = omp_get_thread_num()
+        cdef Task task = Task(<void*>self, items, True)
+        launch(&task, 1, threads, scratch, scratch_step)
+
+
+cdef int run_in_turn(const Task* tasks, Py_ssize_t count, Py_ssize_t scratch_size) except -1:
+    """`Job.run` for jobs that each need the results of those before, with one team for all."""
+    cdef int threads = 1
+    cdef Py_ssize_t i
+    for i in range(count):
+        if tasks[i].shared and tasks[i].items > 1:
+            threads = thread_count()
+            break
+    if not scratch_size:
+        with nogil:
+            launch(tasks, count, threads, NULL, 0)
+        return 0
+    cdef ndarray scratch = spare_scratch.pop() if spare_scratch else None
+    if scratch is None or scratch.shape[0] < threads or scratch.shape[1] < scratch_size:
+        scratch = empty((thread_count(), round_up(scratch_size, 1024)))
+    cdef float* start = data_of(scratch)
+    cdef Py_ssize_t step = scratch.shape[1]
+    with nogil:
+        launch(tasks, count, threads, start, step)
+    spare_scratch.append(scratch)
+    return 0
+
+
+cdef void launch(
+    const Task* tasks, Py_ssize_t count, int threads, float* scratch, Py_ssize_t scratch_step
+) noexcept nogil:
+    cdef Py_ssize_t[MOST_THREADS * LINE] taken
+    cdef int thread, other
+    for other in range(threads):
+        taken[other * LINE] = 0
+    if threads == 1:
+        work_on_tasks(tasks, count, taken, 0, 1, scratch)
+        return
+    with parallel(num_threads=threads):
+        thread = omp_get_thread_num()
+        work_on_tasks(
+            tasks, count, taken, thread, omp_get_num_threads(), scratch + thread * scratch_step
+        )
+
+
+cdef void work_on_tasks(
+    const Task* tasks, Py_ssize_t count, Py_ssize_t* taken, int thread, int threads, float* scratch
+) noexcept nogil:
+    """Subnormal numbers, which are very slow, count as 0 meanwhile."""
+    cdef uint64_t mode = float_mode()
+    cdef Py_ssize_t i
+    set_float_mode(mode | FLUSH_TO_ZERO)
+    for i in range(count):
+        if tasks[i].shared or thread == 0:
             work_on_shares(
-                self, items, taken, thread, omp_get_num_threads(), scratch + thread * scratch_step
+                <Job>tasks[i].job, tasks[i].items, taken + i % 2, thread,
+                threads if tasks[i].shared else 1, scratch,
             )
+        taken[thread * LINE + (i + 1) % 2] = 0  # two counters take turns, so that none is in use
+        if threads > 1 and i + 1 < count:
+            wait_for_team()
+    set_float_mode(mode)
 
 
 cdef void work_on_shares(
     Job job, Py_ssize_t items, Py_ssize_t* taken, int thread, int threads, float* scratch
 ) noexcept nogil:
     """A thread starts on its own run of items, whose data the last kernel left in its cache, and
-    then helps its neighbours. Subnormal numbers, which are very slow, count as 0 meanwhile."""
-    cdef uint64_t mode = float_mode()
+    then helps its neighbours."""
     cdef Py_ssize_t item, owner, turn
-    set_float_mode(mode | FLUSH_TO_ZERO)
     if scratch:
         scratch[0] = 0
     for turn in range(min(threads, NEIGHBOURS) if items > threads else 1):
@@ -121,7 +157,6 @@ cdef void work_on_shares(
             if item >= items * (owner + 1) // threads:
                 break
             job.work(item, scratch)
-    set_float_mode(mode)
 
 
 def release_scratch():

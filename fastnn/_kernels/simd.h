@@ -153,11 +153,15 @@ INLINE size_t lowest_bit(uint64_t bits) { return (unsigned)__builtin_ctzll(bits)
 #include <omp.h>
 #define HAS_OPENMP 1
 #define stop_workers() omp_pause_resource_all(omp_pause_hard)
+INLINE void wait_for_team(void) {
+#pragma omp barrier
+}
 #else
 #define HAS_OPENMP 0
 #define omp_get_max_threads() 1
 #define omp_get_num_threads() 1
 #define omp_get_thread_num() 0
 #define stop_workers()
+#define wait_for_team()
 #endif
 #define take_ticket(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)

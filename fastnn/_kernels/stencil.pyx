@@ -28,6 +28,7 @@ cdef enum:
     # depthwise result, which the gradient by it replaces.
     FILTERED = 1
     AHEAD = 16  # floats; the next line of channels is fetched during this one
+    SHORT_LINE = 2048  # floats
 
 cdef struct Image:
     Py_ssize_t height, width, channels
@@ -114,7 +115,11 @@ cdef void filter_strip(
 ) noexcept nogil:
     cdef Image image = Image(op.down.size, op.across.size, op.channels)
     cdef const float* x = plan.x.data + strip.span.pixel * op.channels + channel
-    cdef Py_ssize_t c, whole = channels - channels % LANES
+    cdef Py_ssize_t c, whole = channels - channels % LANES, line = image.width * image.channels
+    if plan.cuts > 1 and line <= SHORT_LINE:  # the rows around may be in another core's cache
+        for c from 0 <= c < line by AHEAD:
+            prefetch(x - line + c)
+            prefetch(x + strip.rows * line + c)
     for c from 0 <= c < whole by LANES:
         filter_column(
             column_at(plan, channel + c, LANES, bias), image, strip, x + c, out + c, pitch

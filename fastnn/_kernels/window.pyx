@@ -1,7 +1,7 @@
 """What all operations on a sliding window have in common: their geometry, and staging the input.
 
 An operation computes one strip of output rows from a padded copy of the input rows under it, the
-window, which stays in cache. passes.pyx runs the strips.
+window, which stays in cache. strips.pyx cuts the strips.
 """
 
 cimport cython

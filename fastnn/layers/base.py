@@ -13,6 +13,7 @@ import numpy as np
 from fastnn._arrays import as_size, elements, pooled_copy
 from fastnn._builtin import Builtin
 from fastnn._fusion import Part
+from fastnn._inference import forget_pipelines
 from fastnn._kernels.memory import empty
 from fastnn._kernels.update import sum_of_squares
 from fastnn._options import Checked, non_negative
@@ -89,6 +90,7 @@ class Layer(Builtin, AbstractNet):
     def _state_changed(self) -> None:
         for name in self._derived:
             self.__dict__.pop(name, None)
+        forget_pipelines()
 
     def _gradient_shapes(self) -> dict[str, Shape]:
         return {name: self._state[name].shape for name in self._trained_names()}

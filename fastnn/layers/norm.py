@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastnn._fusion import Normalize, Part
-from fastnn._kernels import norm, passes
+from fastnn._kernels import norm
+from fastnn._kernels.forward import moments_of
 from fastnn._options import Checked, fraction, positive
 from fastnn._steps import Place
 from fastnn._types import AnyArray, Array, Doubles, Grads, Shape, Size
@@ -95,7 +96,7 @@ class BatchNorm(Layer):
         if frozen:
             return self._running_moments, self._running_affine
         if moments is None:
-            moments = passes.moments_of(x, x.shape[-1])
+            moments = moments_of(x, x.shape[-1])
         return moments, self._affine(moments)
 
     def _backward(

@@ -16,7 +16,8 @@ from fastnn.layers.shape import Reshape
 class WindowLayer(Layer):
     _spatial_name: ClassVar[str] = ""  # in the state: the weights that work within a channel,
     _mixing_name: ClassVar[str] = ""  # and those that mix channels
-    _derived = ("_weights",)
+    _bias_name: ClassVar[str] = "bias"
+    _derived: ClassVar[tuple[str, ...]] = ("_weights",)
 
     @abstractmethod
     def _geometry(self, image: Shape) -> Geometry: ...
@@ -48,8 +49,8 @@ class WindowLayer(Layer):
 
     @cached_property
     def _weights(self) -> Weights:
-        get = self._state.get
-        return Weights(self._op, get(self._spatial_name), get(self._mixing_name), get("bias"))
+        names = self._spatial_name, self._mixing_name, self._bias_name
+        return Weights(self._op, *map(self._state.get, names))
 
     def _name_gradients(
         self, grads: Grads, prefix: str, spatial: Array, mixing: Array, bias: Array
@@ -59,8 +60,8 @@ class WindowLayer(Layer):
             grads[prefix + name] = spatial.reshape(state[name].shape)
         if name := self._mixing_name:
             grads[prefix + name] = mixing.reshape(state[name].shape)
-        if "bias" in state:
-            grads[prefix + "bias"] = bias
+        if self._bias_name in state:
+            grads[prefix + self._bias_name] = bias
 
     def _parts(self, place: Place) -> list[Part]:
         return [*self._adapters(place), Slide(self, place)]

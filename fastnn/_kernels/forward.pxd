@@ -1,0 +1,12 @@
+from fastnn._kernels.operand cimport Source, Span
+from fastnn._kernels.strips cimport Pass
+from fastnn._kernels.window cimport Weights
+
+
+cdef class Forward(Pass):
+    cdef Source finished  # the output with what is to be done to it in place, if it has `data`
+    cdef const float* addend  # added last; or NULL
+    cdef double* moments  # (groups, 2, filters), or NULL
+
+    cdef int cut(self, Weights weights, bint want_moments) except -1
+    cdef void add(self, Span span) noexcept nogil

@@ -17,6 +17,7 @@ FLAGS = {"avx512": ["-march=x86-64-v4"], "avx2": ["-march=x86-64-v3"]}
 PEAK = """
 #include <stdio.h>
 int main(void) {
+    volatile float result = 0;
     double start = omp_get_wtime();
     #pragma omp parallel
     {
@@ -25,8 +26,8 @@ int main(void) {
         for (int i = 0; i < 12; i++) sums[i] = to_float(lane_numbers()) * one + (float)i;
         for (int k = 0; k < 10000000; k++)
             for (int i = 0; i < 12; i++) sums[i] = sums[i] * x + x;
-        volatile vec result;
-        for (int i = 0; i < 12; i++) result = sums[i];
+        for (int i = 0; i < 12; i++)
+            for (int lane = 0; lane < LANES; lane++) result += sums[i][lane];
     }
     printf("%g", omp_get_max_threads() * 1e7 * 12 * 2 * LANES / (omp_get_wtime() - start));
 }

@@ -6,6 +6,7 @@ from types import ModuleType
 from fastnn._seeding import seed
 from fastnn._target import cpu_target
 from fastnn.callbacks import Callback, EarlyStopping
+from fastnn.contrastive import ContrastiveDivergence
 from fastnn.costs import (
     CategoricalCrossEntropyCost,
     ChopraCost,
@@ -26,7 +27,6 @@ from fastnn.layers.shape import Add, Concatenate, Flatten, Patches, Reshape
 from fastnn.models import CNN, Perceptron
 from fastnn.nets import AbstractNet, MultiLayerNet, ParallelNet, Residual, SiameseNet
 from fastnn.optim import SGD, Adam
-from fastnn.contrastive import ContrastiveDivergence
 from fastnn.rbm import RBM, GaussianRBM, ReluRBM
 from fastnn.runtime import get_num_threads, release_memory, set_num_threads
 from fastnn.schedules import Cosine, OneCycle, Steps
@@ -36,10 +36,7 @@ from fastnn.xception import XceptionNet
 __version__ = "0.1.0"
 __all__ = [
     "CNN",
-    "ContrastiveDivergence",
     "RBM",
-    "GaussianRBM",
-    "ReluRBM",
     "SGD",
     "AbstractNet",
     "Adam",
@@ -51,6 +48,7 @@ __all__ = [
     "ChopraCost",
     "Concatenate",
     "ContrastiveCost",
+    "ContrastiveDivergence",
     "Conv2D",
     "Cosine",
     "CosineDistance",
@@ -62,6 +60,7 @@ __all__ = [
     "ErrorCost",
     "ExpCost",
     "Flatten",
+    "GaussianRBM",
     "GlobalAvgPool2D",
     "JaccardDistance",
     "L1Distance",
@@ -75,6 +74,7 @@ __all__ = [
     "Patches",
     "Perceptron",
     "ReLU",
+    "ReluRBM",
     "Reshape",
     "Residual",
     "SeparableConv2D",
@@ -96,7 +96,17 @@ __all__ = [
     "train",
 ]
 
-_ON_DEMAND = ("augment", "data", "distance", "metrics", "plot", "sampling", "testing")
+_ON_DEMAND = (
+    "augment",
+    "data",
+    "distance",
+    "interop",
+    "metrics",
+    "plot",
+    "sampling",
+    "sklearn",
+    "testing",
+)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -49,7 +49,7 @@ class RBM(Perceptron):
     """
 
     pretraining = Checked(_as_pretraining)
-    _derived = ("_weights", "_model", "_default_log_partition")  # type: ignore[assignment]
+    _derived = ("_weights", "_model", "_default_log_partition")
 
     def __init__(
         self,

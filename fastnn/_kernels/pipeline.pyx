@@ -74,7 +74,7 @@ cdef class Schedule:
     cdef lay_out_memory(self):
         cdef Stage stage
         keys, sizes, starts = [], {}, {}
-        for stage in self.stages[:-1]:
+        for stage in self.stages[:len(self.stages) - 1]:
             size = round_up(self.samples * outputs(stage.op), 16)
             key = stage.target, min(size, SMALL + 1)
             sizes[key] = max(sizes.get(key, 0), size)

@@ -11,14 +11,16 @@ from fastnn._kernels.measure cimport metric_named
 from fastnn._kernels.memory cimport empty
 
 from fastnn._arrays import as_floats, as_numbers
-from fastnn._kernels.compare import Search, Table
+from fastnn._kernels.compare import Table
 from fastnn._kernels.measure import distances, refuse_negatives
+from fastnn._kernels.search import Search
 from fastnn._options import whole
 
 __all__ = ["knn", "paired", "pairwise"]
 
 PART_FLOATS = 1 << 23  # read at a time: bounds the copies, and the wait for an interrupt
-PART_ROWS = 1 << 13  # of the left operand
+LEFT_ROWS, RIGHT_ROWS = 1 << 13, 1 << 18  # most rows in a part
+MOST_ROWS = 1 << 32  # in a database
 
 
 def pairwise(a, b=None, metric="l2"):
@@ -29,9 +31,12 @@ def pairwise(a, b=None, metric="l2"):
     metric_named(metric)
     a, b, shape = _as_matrices(a, "a", a if b is None else b, "b")
     out, table = empty((len(a), len(b))), Table(metric, len(a), b)
-    for rows, left in _parts(a, "a", metric, PART_ROWS):
-        for columns, right in _parts(b, "b", metric):
+    for rows, left in _parts(a, "a", LEFT_ROWS):
+        for columns, right in _parts(b, "b"):
             table.fill(left, right, out[rows, columns])
+            if table.met_bad_value:
+                refuse_negatives(metric, left, "a")
+                refuse_negatives(metric, right, "b")
     return out.reshape(shape[0] + shape[1])[()]
 
 
@@ -43,7 +48,7 @@ def paired(a, b, metric="l2"):
         a_shape, b_shape = [rows + a.shape[1:] for rows in shape]
         raise ValueError(f"a and b must have one shape; got {a_shape} and {b_shape}")
     out = empty((len(a),))
-    for (rows, left), (_, right) in zip(_parts(a, "a", metric), _parts(b, "b", metric)):
+    for (rows, left), (_, right) in zip(_parts(a, "a"), _parts(b, "b")):
         out[rows] = distances(metric, left, right)
     return out.reshape(shape[0])[()]
 
@@ -52,7 +57,7 @@ def knn(queries, database, k, metric="l2"):
     """Each query's `k` nearest rows of `database`, as `(distances, indices)`, nearest first.
 
     Both are (len(queries), k), or (k,) for a single vector. The search is exact: the distances are
-    those of `paired`, and the lower index wins a tie. `database` may be a memmap of any size.
+    those of `paired`, and the lower index wins a tie. `database` may be a memmap.
     """
     metric_named(metric)
     queries, database, shape = _as_matrices(queries, "queries", database, "database")
@@ -61,19 +66,21 @@ def knn(queries, database, k, metric="l2"):
     k = whole("k", k)
     if k > len(database):
         raise ValueError(f"k must be at most the database's {len(database)} rows; got {k}")
+    if len(database) > MOST_ROWS:
+        raise ValueError(f"database may have at most {MOST_ROWS:,} rows; got {len(database):,}")
     nearest = empty((len(queries), k))
     indices = np.empty((len(queries), k), np.intp)
     search = Search(metric, len(queries), database)
-    for rows, asked in _parts(queries, "queries", metric, min(PART_ROWS, PART_FLOATS // k)):
+    for rows, asked in _parts(queries, "queries", min(LEFT_ROWS, PART_FLOATS // k)):
         search.start(asked, k, len(database))
-        for columns, part in _parts(database, "database", metric):
+        for columns, part in _parts(database, "database"):
             search.scan(part, columns.start)
-            if search.met_non_finite:
-                _refuse_non_finite(asked, "queries", rows.start)
-                _refuse_non_finite(part, "database", columns.start)
+            if search.met_bad_value:
+                _refuse_bad_values(metric, asked, "queries", rows.start)
+                _refuse_bad_values(metric, part, "database", columns.start)
         search.finish(nearest[rows], indices[rows])
-    if np.isinf(nearest[:, k - 1]).any():
-        raise ValueError("the distances are too large for float32: scale queries and database down")
+        if search.met_bad_value:
+            raise ValueError("the distances are too large for float32: scale the vectors down")
     return nearest.reshape(shape[0] + (k,)), indices.reshape(shape[0] + (k,))
 
 
@@ -88,7 +95,7 @@ def _as_matrices(a, a_name, b, b_name):
                 f"got {array.shape}{hint}"
             )
     shape = a.shape[: a.ndim - 1], b.shape[: b.ndim - 1]
-    a, b = np.atleast_2d(a, b)
+    a, b = a if shape[0] else a[None], b if shape[1] else b[None]
     if a.shape[1] != b.shape[1]:
         hint = ""
         if len(a) == len(b) > 1:
@@ -100,17 +107,16 @@ def _as_matrices(a, a_name, b, b_name):
     return a, b, shape
 
 
-def _parts(matrix, name, metric, most_rows=PART_FLOATS):
+def _parts(matrix, name, most_rows=RIGHT_ROWS):
     """Slices of the rows, each with its values in the form that kernels take."""
     step = max(min(PART_FLOATS // matrix.shape[1], most_rows), 1)
     for start in range(0, len(matrix), step):
         rows = slice(start, start + step)
-        part = as_floats(matrix[rows], name)
-        refuse_negatives(metric, part, name)
-        yield rows, part
+        yield rows, as_floats(matrix[rows], name)
 
 
-def _refuse_non_finite(part, name, first):
+def _refuse_bad_values(metric, part, name, first):
+    refuse_negatives(metric, part, name)
     for row, column in np.argwhere(~np.isfinite(part))[:1]:
         raise ValueError(
             f"{name} must be finite to be searched, but row {first + row} holds {part[row, column]}"

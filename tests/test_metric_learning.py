@@ -9,11 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastnn as nn
-from fastnn.costs import ChopraCost, ContrastiveCost, ExpCost, TripletCost
+from fastnn import (
+    ChopraCost,
+    ContrastiveCost,
+    CosineDistance,
+    ExpCost,
+    JaccardDistance,
+    L1Distance,
+    L2Distance,
+    SiameseNet,
+    TripletCost,
+)
 from fastnn.distance import paired
-from fastnn.layers.distance import CosineDistance, JaccardDistance, L1Distance, L2Distance
 from fastnn.metrics import recall_at_k
-from fastnn.nets import SiameseNet
 from fastnn.sampling import BalancedPairs, ClassBatches
 from fastnn.testing import check_cost, check_net
 

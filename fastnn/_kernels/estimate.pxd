@@ -1,7 +1,5 @@
-from libc.string cimport memcmp
-
-from fastnn._kernels.measure cimport COSINE, JACCARD, L1, L2, Metric
-from fastnn._kernels.simd cimport at_most, less, load, mask, splat, square_root, vec
+from fastnn._kernels.measure cimport COSINE, JACCARD, L2, Metric
+from fastnn._kernels.simd cimport at_most, load, splat, square_root, vec
 
 
 cdef struct Rows:
@@ -34,10 +32,6 @@ cdef void products(
 ) noexcept nogil
 
 
-cdef inline bint by_minima(Metric metric) noexcept nogil:
-    return metric == L1 or metric == JACCARD
-
-
 cdef inline Rows rows_from(Rows rows, Py_ssize_t first, Py_ssize_t depth) noexcept nogil:
     return Rows(rows.data + first * depth, rows.term + first, rows.size + first, rows.mass + first)
 
@@ -54,8 +48,3 @@ cdef inline vec distance_of(Metric metric, vec gap, vec mass, const float* masse
     if metric == JACCARD:  # 2 sum max(a, b) = sum a + sum b + sum |a - b|
         return at_most((gap + gap) / ((mass + load(masses)) + gap), splat(1))
     return gap
-
-
-cdef inline bint all_lanes(mask condition) noexcept nogil:
-    cdef mask everywhere = less(splat(0), splat(1))
-    return memcmp(&condition, &everywhere, sizeof(mask)) == 0

@@ -14,9 +14,12 @@ from libc.math cimport INFINITY, NAN, sqrt
 from fastnn._kernels.gemm cimport Panels, Product, multiply, packed, product_of, row_major
 from fastnn._kernels.measure cimport (
     COSINE,
+    JACCARD,
+    L1,
     SUBTOTAL,
     Metric,
     absolute,
+    by_minima,
     in_range,
     quick_sums,
     wide_sums,
@@ -30,6 +33,7 @@ from fastnn._kernels.simd cimport (
     ceil_div,
     choose,
     first_lane,
+    lane_bits,
     lane_sum,
     less,
     load,
@@ -42,6 +46,10 @@ from fastnn._kernels.simd cimport (
 cdef enum:
     MINIMA_ROWS = 4  # fewer than the product's tile has, because each minimum needs a register too
     MINIMA_DEPTH = 256  # terms in a float32 subtotal
+
+# A 1 that the compiler cannot see. Times this, a sum becomes a multiply-add, which AMD's processors
+# run beside the minima, where a plain sum would queue with them.
+cdef float one = 1
 
 
 cdef void write_direction(
@@ -83,7 +91,7 @@ cdef inline void prepare_row(
     Metric metric, const float* row, Py_ssize_t depth, const float* centre, Rows target
 ) noexcept nogil:
     cdef double term = 0, size = 0, mass = 0
-    cdef vec value, terms, sizes, masses
+    cdef vec value, terms, sizes, masses, lowest = splat(0)
     cdef Py_ssize_t start, i
     if metric == COSINE:
         write_direction(row, depth, centre, target.data)
@@ -93,7 +101,7 @@ cdef inline void prepare_row(
         for i from start <= i < min(start + SUBTOTAL, depth) by LANES:
             value = load_some(row + i, depth - i)
             if metric != COSINE:
-                masses = masses + value
+                masses, lowest = masses + value, at_most(lowest, value)
                 value = value - load_some(centre + i, depth - i)
                 store_some(target.data + i, value, depth - i)
             terms = terms + (value if by_minima(metric) else value * value)
@@ -101,9 +109,12 @@ cdef inline void prepare_row(
         term += first_lane(lane_sum(terms))
         if by_minima(metric):
             size += first_lane(lane_sum(sizes))
+        if metric == JACCARD:
             mass += first_lane(lane_sum(masses))
     if not by_minima(metric):
         size = term
+    if metric == JACCARD and lane_bits(less(lowest, splat(0))):
+        size = NAN
     size += 1e-7 if metric == COSINE else 1e-25  # the lengths' errors; terms that underflow
     target.term[0], target.mass[0] = term, mass
     target.size[0] = size if size < 1e37 and mass < 1e37 else NAN
@@ -121,7 +132,9 @@ cdef void prepare(
     for i in range(rows):
         if metric == COSINE:
             prepare_row(COSINE, source + i * depth, depth, centre, rows_from(target, i, depth))
-        elif by_minima(metric):
+        elif metric == JACCARD:
+            prepare_row(JACCARD, source + i * depth, depth, centre, rows_from(target, i, depth))
+        elif metric == L1:
             prepare_row(L1, source + i * depth, depth, centre, rows_from(target, i, depth))
         else:
             prepare_row(L2, source + i * depth, depth, centre, rows_from(target, i, depth))
@@ -133,6 +146,7 @@ cdef inline void minima_tile(
     """The product's register tile with min in place of *, over one block of the depth."""
     cdef vec sums[MINIMA_ROWS][TILE_VECTORS]
     cdef vec values[TILE_VECTORS]
+    cdef vec unit = splat(one if LANES > 4 else 1)
     cdef const float* a[MINIMA_ROWS]
     cdef Panels panels = block.b
     cdef const float* b = panels.data + column // PANEL * panels.panel_step + column % PANEL
@@ -148,7 +162,7 @@ cdef inline void minima_tile(
             values[j] = load(b + k * panels.row_step + j * LANES)
         for i in range(MINIMA_ROWS):
             for j in range(vectors):
-                sums[i][j] = sums[i][j] + at_most(values[j], splat(a[i][k]))
+                sums[i][j] = sums[i][j] + at_most(values[j], splat(a[i][k])) * unit
     for i in range(MINIMA_ROWS):
         if row + i < block.rows:
             for j in range(vectors):

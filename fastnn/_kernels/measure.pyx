@@ -1,11 +1,19 @@
-"""Distances between matching rows of two matrices, and their gradients."""
+"""Distances from their definitions: of a pair, of a row and several, and with their gradients."""
 
 cimport cython
-from libc.math cimport fabs, sqrt
+from libc.math cimport NAN, fabs, isnan, sqrt
 
 from fastnn._kernels.memory cimport data_of, empty, floats
 from fastnn._kernels.parallel cimport Job
-from fastnn._kernels.simd cimport ceil_div
+from fastnn._kernels.simd cimport (
+    ceil_div,
+    choose,
+    less,
+    load_some,
+    square_root,
+    zip_high,
+    zip_low,
+)
 
 from fastnn._options import choice
 
@@ -19,37 +27,32 @@ cdef Metric metric_named(name) except *:
     return <Metric><int>METRICS.index(choice("metric", name, METRICS))
 
 
-cdef inline void add_wide_terms(
-    Metric metric, double a, double b, double* sums
-) noexcept nogil:
-    if metric == COSINE:
-        sums[0] += a * b
-        sums[DOUBLES] += a * a
-        sums[2 * DOUBLES] += b * b
-    elif metric == L2 or metric == SQUARED:
-        sums[0] += (a - b) * (a - b)
-    else:
-        sums[0] += fabs(a - b)
-        sums[DOUBLES] += a if a > b else b
-
-
 cdef inline Sums wide_sums_as(
     Metric metric, const float* a, const float* b, Py_ssize_t size
 ) noexcept nogil:
-    cdef double[3 * DOUBLES] sums
+    """The inner loop's length is no constant, so the compiler makes vectors of it, not copies."""
+    cdef double[DOUBLES] first, second, third
+    cdef double x, y
     cdef Sums total = Sums(0, 0, 0)
-    cdef Py_ssize_t i, j, whole = size - size % DOUBLES
-    for j in range(3 * DOUBLES):
-        sums[j] = 0
-    for i from 0 <= i < whole by DOUBLES:
-        for j in range(DOUBLES):
-            add_wide_terms(metric, a[i + j], b[i + j], &sums[j])
-    for j in range(size - whole):
-        add_wide_terms(metric, a[whole + j], b[whole + j], &sums[j])
+    cdef Py_ssize_t j, width = min(size, DOUBLES), left = size
     for j in range(DOUBLES):
-        total.first += sums[j]
-        total.second += sums[DOUBLES + j]
-        total.third += sums[2 * DOUBLES + j]
+        first[j] = second[j] = third[j] = 0
+    while left > 0:
+        for j in range(min(left, width)):
+            x, y = a[j], b[j]
+            if metric == COSINE:
+                first[j] += x * y
+                second[j] += x * x
+                third[j] += y * y
+            elif metric == L2:
+                first[j] += (x - y) * (x - y)
+            else:
+                first[j] += fabs(x - y)
+                second[j] += max(x, y)
+                third[j] = min(third[j], x, y)
+        a, b, left = a + width, b + width, left - width
+    for j in range(width):
+        total = Sums(total.first + first[j], total.second + second[j], total.third + third[j])
     return total
 
 
@@ -59,6 +62,90 @@ cdef Sums wide_sums(Metric metric, const float* a, const float* b, Py_ssize_t si
     if metric == L2 or metric == SQUARED:
         return wide_sums_as(L2, a, b, size)
     return wide_sums_as(JACCARD, a, b, size)
+
+
+cdef double measure(Metric metric, const float* a, const float* b, Py_ssize_t size) noexcept nogil:
+    if metric == COSINE:  # with a constant metric, the loop has no choices to make
+        return distance_from(COSINE, sums_of(COSINE, a, b, size), 0)
+    if metric == JACCARD:
+        return distance_from(JACCARD, sums_of(JACCARD, a, b, size), 0)
+    if metric == L1:
+        return sums_of(L1, a, b, size).first
+    cdef double square = sums_of(L2, a, b, size).first
+    return sqrt(square) if metric == L2 else square
+
+
+cdef inline void halve(vec* rows, int half) noexcept nogil:
+    cdef int i
+    for i in range(half):
+        rows[i] = zip_low(rows[i], rows[i + half]) + zip_high(rows[i], rows[i + half])
+
+
+cdef inline vec lane_sums(vec* rows) noexcept nogil:
+    """Lane i is the sum of the lanes of `rows[i]`, for LANES rows."""
+    halve(rows, LANES // 2)
+    halve(rows, LANES // 4)
+    halve(rows, LANES // 8)
+    halve(rows, LANES // 16)
+    return rows[0]
+
+
+cdef inline mask lanes_in_range(vec totals) noexcept nogil:
+    return less(splat(1e-25), totals) & less(totals, splat(1e37))
+
+
+cdef inline vec measure_lanes_as(
+    Metric metric,
+    const float* a,
+    const float* b,
+    const Py_ssize_t* rows,
+    Py_ssize_t count,
+    Py_ssize_t size,
+) noexcept nogil:
+    cdef vec totals[3][LANES]
+    cdef vec sums[3]
+    cdef Py_ssize_t n
+    for n in range(count):
+        sum_terms(metric, a, b + (rows[n] if rows else n) * size, size, sums)
+        totals[0][n], totals[1][n], totals[2][n] = sums[0], sums[1], sums[2]
+    for n in range(count, LANES):
+        totals[0][n] = totals[1][n] = totals[2][n] = splat(1)
+    cdef vec first = lane_sums(totals[0])
+    if not has_three_sums(metric):
+        return choose(lanes_in_range(first), first, splat(NAN))
+    cdef vec second = lane_sums(totals[1]), third = lane_sums(totals[2])
+    cdef mask sound = lanes_in_range(second)
+    if metric == JACCARD:
+        return choose(sound & less_equal(splat(0), third), first / second, splat(NAN))
+    first = at_most(splat(1) - first / (square_root(second) * square_root(third)), splat(2))
+    return choose(sound & lanes_in_range(third), first, splat(NAN))
+
+
+cdef vec measure_lanes(
+    Metric metric,
+    const float* a,
+    const float* b,
+    const Py_ssize_t* rows,
+    Py_ssize_t count,
+    Py_ssize_t size,
+) noexcept nogil:
+    """From `a` to `count` <= LANES rows of `b`: those listed, or for NULL the first. They share the
+    sums across lanes, which cost short rows more than their terms do. All is float32, so a cosine
+    has the absolute error of a 1, and a lane is NaN where that type's range will not do."""
+    cdef float[LANES] distances
+    cdef Py_ssize_t n
+    if size > SUBTOTAL:
+        for n in range(count):
+            distances[n] = measure(metric, a, b + (rows[n] if rows else n) * size, size)
+        return load_some(distances, count) + load_some(distances, count) * splat(0)  # inf to NaN
+    if metric == COSINE:
+        return measure_lanes_as(COSINE, a, b, rows, count, size)
+    if metric == JACCARD:
+        return measure_lanes_as(JACCARD, a, b, rows, count, size)
+    if metric == L1:
+        return measure_lanes_as(L1, a, b, rows, count, size)
+    cdef vec squares = measure_lanes_as(L2, a, b, rows, count, size)
+    return square_root(squares) if metric == L2 else squares
 
 
 cdef inline void write_slopes(
@@ -114,6 +201,7 @@ cdef class Pairs(Job):
     cdef float* b_err
     cdef Py_ssize_t rows, size, rows_per_item
     cdef double offset
+    cdef bint met_nan
 
     cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
         cdef Py_ssize_t i, at, size = self.size, start = item * self.rows_per_item
@@ -126,6 +214,8 @@ cdef class Pairs(Job):
             sums = sums_of(self.metric, a, b, size)
             if not self.err:
                 self.out[i] = distance_from(self.metric, sums, self.offset)
+                if isnan(self.out[i]):
+                    self.met_nan = True
                 continue
             write_gradient(self.metric, a, b, size, sums, self.offset, self.err[i], self.out + at)
             if self.metric == COSINE:
@@ -145,8 +235,12 @@ cdef class Pairs(Job):
 
 def distances(metric, a not None, b not None, double offset=0):
     """One distance for each sample of `a` and `b`, which have one shape."""
+    cdef Pairs job = Pairs.__new__(Pairs)
     out = empty((len(a),))
-    Pairs().start(metric, a, b, offset, None, out, None)
+    job.start(metric, a, b, offset, None, out, None)
+    if job.met_nan:
+        refuse_negatives(metric, a, "a")
+        refuse_negatives(metric, b, "b")
     return out
 
 
@@ -158,8 +252,8 @@ def gradients(metric, a not None, b not None, err not None, double offset=0):
 
 
 def refuse_negatives(metric, array, name):
-    """Jaccard's distance is defined for non-negative vectors only."""
-    if metric == "jaccard" and array.size and not array.min() >= 0 and (array < 0).any():
+    """Jaccard's distance is defined for non-negative vectors only. Kernels give NaN for others."""
+    if metric == "jaccard" and (array < 0).any():
         raise ValueError(
             f"the Jaccard distance takes values >= 0, but {name} holds {array[array < 0][0]:g}"
         )

@@ -22,8 +22,6 @@ class _Distance(PlainLayer):
 
     def _forward(self, x: Data) -> tuple[Data, Any]:
         a, b = x
-        for member in x:
-            measure.refuse_negatives(self._metric, member, "its input")
         return measure.distances(self._metric, a, b, self.offset).reshape(len(a), 1), (a, b)
 
     def _backward(self, saved: Any, err: Data) -> Data:

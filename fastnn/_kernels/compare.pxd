@@ -1,0 +1,32 @@
+from numpy cimport ndarray
+
+from fastnn._kernels.estimate cimport Rows
+from fastnn._kernels.measure cimport Metric
+from fastnn._kernels.parallel cimport Job
+
+cdef enum:
+    STRIP = 24  # rows of `a` in a block
+    WIDEST = 512  # rows of `b` in a block
+
+cdef struct Block:
+    Py_ssize_t row, rows, column, columns  # of `a`, and of `b`
+    Py_ssize_t shard
+
+
+cdef class Comparison(Job):
+    cdef Metric metric
+    cdef const float* a
+    cdef const float* b
+    cdef const float* centre  # NULL if every distance is measured
+    cdef Rows prepared  # a
+    cdef Py_ssize_t rows, columns, depth, width, groups, shards
+    cdef ndarray centre_array, prepared_array, a_array
+    cdef readonly bint met_bad_value
+
+    cdef int set_a(self, a) except -1
+    cdef int sweep(self, b) except -1
+    cdef void measure_all(self, Block block) noexcept nogil
+    cdef void estimate_all(
+        self, Block block, Rows b, const float* panels, float* scratch
+    ) noexcept nogil
+    cdef float between(self, Py_ssize_t i, Py_ssize_t j) noexcept nogil

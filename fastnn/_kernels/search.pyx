@@ -1,0 +1,243 @@
+"""Exact nearest neighbours. Estimates only rule rows out; every row that is kept is measured, so
+the answer does not depend on how the work is cut."""
+
+import numpy as np
+
+cimport cython
+cimport numpy as cnp
+from libc.math cimport INFINITY
+from libc.stdint cimport uint64_t
+from libc.string cimport memmove
+
+from fastnn._kernels.compare cimport STRIP, Block, Comparison
+from fastnn._kernels.estimate cimport Rows, distance_of, gap_of, products, rows_from
+from fastnn._kernels.measure cimport (
+    COSINE,
+    JACCARD,
+    L2,
+    SQUARED,
+    Metric,
+    lanes_without,
+    measure_lanes,
+)
+from fastnn._kernels.memory cimport data_of, empty, floats
+from fastnn._kernels.parallel cimport Job, thread_count
+from fastnn._kernels.shortlist cimport (
+    Key,
+    Shortlist,
+    distance_in,
+    enlist,
+    index_in,
+    partition,
+    select,
+)
+from fastnn._kernels.simd cimport (
+    LANES,
+    PANEL,
+    at_least,
+    ceil_div,
+    choose,
+    first_lane,
+    first_lanes,
+    lane_max,
+    less,
+    less_equal,
+    load,
+    lowest_bit,
+    round_up,
+    splat,
+    store,
+    vec,
+)
+
+cnp.import_array()
+
+cdef enum:
+    GROUP = 1024  # most queries in a work item
+    SMALL_SORT = 12
+
+
+@cython.final
+cdef class Search(Comparison):
+    """Keeps each query's `k` nearest rows. Call `start`, `scan` for each part, then `finish`."""
+
+    cdef Shortlist* lists  # (shards, queries); their keys lie as (queries, shards, 2k)
+    cdef object memory
+    cdef Py_ssize_t k, first  # the index of the first row of the part in hand
+    cdef float slack  # bounds a gap's error, as a share of its rows' size
+
+    def start(self, queries not None, Py_ssize_t k, Py_ssize_t database_rows):
+        cdef Py_ssize_t i, shard, threads = thread_count()
+        self.set_a(queries)
+        self.k, self.slack = k, (min(self.depth, 512) + self.depth / 128.0 + 32) * 2.0 ** -23
+        # Each group prepares the database anew, and each shard fills shortlists of its own. From
+        # this many queries on, one more group is cheaper than one more shard.
+        cdef Py_ssize_t enough = min(STRIP + database_rows * self.depth // (256 * k), 256)
+        self.groups = round_up(ceil_div(self.rows, GROUP), threads)
+        self.groups = min(self.groups, ceil_div(self.rows, enough))
+        self.shards = min(ceil_div(threads, self.groups), ceil_div(database_rows, 4 * k + PANEL))
+        cdef Py_ssize_t lists = self.shards * self.rows
+        self.memory = empty((lists, (sizeof(Shortlist) + 2 * k * sizeof(Key)) // sizeof(float)))
+        self.lists = <Shortlist*>data_of(self.memory)
+        cdef Key* keys = <Key*>(self.lists + lists)
+        for i in range(self.rows):
+            for shard in range(self.shards):
+                self.list_of(shard, i)[0] = Shortlist(keys, 0, INFINITY)
+                keys += 2 * k
+
+    def scan(self, part not None, Py_ssize_t first):
+        self.first = first
+        self.sweep(part)
+
+    def finish(self, distances not None, cnp.ndarray indices not None):
+        cdef Ranking job = Ranking.__new__(Ranking)
+        if indices.dtype != np.intp or indices.size != distances.size or not indices.flags.carray:
+            raise ValueError("indices must be a C-ordered array of intp, shaped as distances")
+        job.search, job.indices = self, <Py_ssize_t*>cnp.PyArray_DATA(indices)
+        job.distances = floats(distances, self.rows * self.k)
+        job.run(ceil_div(self.rows, STRIP), 50.0 * self.rows * self.k * self.shards)
+
+    cdef inline Shortlist* list_of(self, Py_ssize_t shard, Py_ssize_t i) noexcept nogil:
+        return self.lists + shard * self.rows + i
+
+    cdef void offer(
+        self, Shortlist* nearest, Py_ssize_t i, Py_ssize_t j, uint64_t lanes
+    ) noexcept nogil:
+        """Measures the rows from `j` on that `lanes` has a bit for."""
+        cdef Py_ssize_t row
+        while lanes:
+            row = j + lowest_bit(lanes)
+            enlist(nearest, self.k, self.between(i, row), self.first + row)
+            lanes &= lanes - 1
+
+    cdef void measure_all(self, Block block) noexcept nogil:
+        cdef Py_ssize_t i, j, count, depth = self.depth, end = block.column + block.columns
+        cdef Shortlist* nearest
+        cdef vec rough, error
+        cdef uint64_t lanes
+        for j from block.column <= j < end by LANES:
+            count = min(end - j, LANES)
+            for i in range(block.row, block.row + block.rows):
+                nearest = self.list_of(block.shard, i)
+                rough = measure_lanes(
+                    self.metric, self.a + i * depth, self.b + j * depth, NULL, count, depth
+                )
+                error = splat(self.slack) * (splat(1) if self.metric == COSINE else rough)
+                if nearest.reach == INFINITY and self.k < count:
+                    nearest.reach = kth_least(lesser(rough + error, splat(INFINITY), count), self.k)
+                lanes = lanes_without(less(splat(nearest.reach), rough - error), count)
+                if lanes:
+                    self.offer(nearest, i, j, lanes)
+
+    cdef void estimate_all(
+        self, Block block, Rows b, const float* panels, float* scratch
+    ) noexcept nogil:
+        cdef Py_ssize_t i
+        products(
+            self.metric, self.prepared.data + block.row * self.depth, block.rows, panels,
+            block.columns, self.depth, scratch, self.width,
+        )
+        for i in range(block.rows):
+            if self.metric == JACCARD:
+                self.sift_row(JACCARD, block.row + i, block, b, scratch + i * self.width)
+            else:
+                self.sift_row(SQUARED, block.row + i, block, b, scratch + i * self.width)
+
+    cdef inline vec bar(self, const Shortlist* nearest) noexcept nogil:
+        """What a row must get under: a gap, but for Jaccard a distance."""
+        if self.metric == L2:
+            return splat(nearest.reach * nearest.reach)
+        return splat(2 * nearest.reach if self.metric == COSINE else nearest.reach)
+
+    cdef inline void sift_row(
+        self, Metric scale, Py_ssize_t i, Block block, Rows b, const float* row
+    ) noexcept nogil:
+        cdef Rows a = rows_from(self.prepared, i, 0)
+        cdef Shortlist* nearest = self.list_of(block.shard, i)
+        if nearest.reach == INFINITY and self.k <= LANES:
+            nearest.reach = self.first_reach(a, block.columns, b, row)
+        cdef vec least, slack = splat(self.slack), mass = splat(a.mass[0]), bar = self.bar(nearest)
+        cdef vec term = splat(a.term[0] - self.slack * a.size[0])
+        cdef Py_ssize_t j
+        cdef uint64_t lanes
+        for j from 0 <= j < block.columns by LANES:
+            least = gap_of(load(row + j), term, b.term + j) - slack * load(b.size + j)
+            if scale == JACCARD:
+                least = distance_of(JACCARD, at_least(least, splat(0)), mass, b.mass + j)
+            if lanes_without(less(bar, least), LANES):
+                lanes = lanes_without(less(bar, least), min(block.columns - j, LANES))
+                self.offer(nearest, i, block.column + j, lanes)
+                bar = self.bar(nearest)
+
+    cdef float first_reach(
+        self, Rows a, Py_ssize_t columns, Rows b, const float* row
+    ) noexcept nogil:
+        """A reach from estimates alone, which spares measuring whatever happens to come first."""
+        cdef vec most, best = splat(INFINITY), term = splat(a.term[0] + self.slack * a.size[0])
+        cdef Py_ssize_t j
+        for j from 0 <= j < columns by LANES:
+            most = gap_of(load(row + j), term, b.term + j) + splat(self.slack) * load(b.size + j)
+            most = distance_of(self.metric, most, splat(a.mass[0]), b.mass + j)
+            best = lesser(most * splat(1 + self.slack), best, columns - j)
+        return kth_least(best, self.k)
+
+
+cdef inline vec lesser(vec new, vec old, Py_ssize_t left) noexcept nogil:
+    """Ignores NaN in `new`, and its lanes past the first `left`."""
+    return choose(less(new, old) & first_lanes(left), new, old)
+
+
+cdef inline float kth_least(vec values, Py_ssize_t k) noexcept nogil:
+    cdef float[LANES] lanes
+    cdef vec ranks = splat(0)
+    cdef int lane
+    if k > 1:
+        store(lanes, values)
+        for lane in range(LANES):
+            ranks = ranks + choose(less_equal(splat(lanes[lane]), values), splat(1), splat(0))
+        values = choose(less(ranks, splat(k)), splat(INFINITY), values)
+    return -first_lane(lane_max(-values))
+
+
+cdef void sort(Key* keys, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t i, j
+    cdef Key low, key
+    while count > SMALL_SORT:
+        i = partition(keys, count)
+        sort(keys, i)
+        keys, count = keys + i + 1, count - i - 1
+    for i in range(1, count):  # insertion, without a branch
+        key = keys[i]
+        for j in range(i):
+            low = min(keys[j], key)
+            keys[j], key = low, keys[j] ^ key ^ low
+        keys[i] = key
+
+
+@cython.final
+cdef class Ranking(Job):
+    """Merges each query's shortlists, and writes the `k` nearest in order."""
+
+    cdef Search search
+    cdef float* distances
+    cdef Py_ssize_t* indices
+
+    cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
+        cdef Py_ssize_t i, n, shard, count, k = self.search.k
+        cdef Shortlist* nearest
+        cdef Key* keys
+        for i in range(item * STRIP, min((item + 1) * STRIP, self.search.rows)):
+            keys, count = self.search.list_of(0, i).keys, 0
+            for shard in range(self.search.shards):
+                nearest = self.search.list_of(shard, i)
+                memmove(keys + count, nearest.keys, nearest.count * sizeof(Key))
+                count += nearest.count
+            if count > SMALL_SORT:
+                select(keys, count, k)
+                count = k
+            sort(keys, count)
+            for n in range(k):
+                self.distances[i * k + n] = distance_in(keys[n])
+                self.indices[i * k + n] = index_in(keys[n])
+                if self.distances[i * k + n] == INFINITY:
+                    self.search.met_bad_value = True

@@ -93,8 +93,10 @@ def test_attributes_subsets_and_copies(numbered, monkeypatch):
         folder[:]
 
 
-def test_a_forked_worker_reads_too(numbered):
-    folder, images = numbered
+def test_threads_and_forked_workers_read_the_same(numbered):
+    folder = ImageFolder(numbered[0].root, 100)  # large enough for threads
+    nn.set_num_threads(3)
+    images = list(folder)
     assert_array_equal(folder[:], images)
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert_array_equal(pool.apply_async(np.asarray, [folder]).get(300), images)
@@ -157,6 +159,12 @@ def test_exif_orientation(seen, name, orientation):
     assert_looks_like(seen(name, stored, exif=exif), PICTURE)
 
 
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+@pytest.mark.parametrize("exif", [b"Exif\0\0not a TIFF header", b"Exif\0\0II*\0"])
+def test_broken_exif_data_is_skipped(seen, name, exif):
+    assert_looks_like(seen(name, exif=exif, dpi=(72, 72)), PICTURE)
+
+
 def test_a_colour_profile_is_applied(seen):
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     assert_looks_like(seen("srgb.png", icc_profile=profile), PICTURE, 0)
@@ -187,7 +195,7 @@ def encoded(kind):
 def test_a_broken_file_is_named(numbered, tmp_path, content, name):
     (tmp_path / "c" / name).write_bytes(content)
     with pytest.raises(ValueError, match=f"{name} cannot be read as an image"):
-        ImageFolder(tmp_path, 8)[:]
+        ImageFolder(tmp_path, 100)[:]
 
 
 def test_clutter_is_ignored_and_links_are_followed(tmp_path):

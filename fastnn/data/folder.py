@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
 import unicodedata
 from collections import Counter
@@ -20,6 +21,7 @@ from fastnn.data.image_file import SUFFIXES, pillow, read_image
 from fastnn.runtime import get_num_threads
 
 CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")  # besides names that start with "."
+WORTH_SHARING = 12_000  # bytes of a file and its image; below it, threads only fight for the GIL
 
 
 class ImageFolder(LazySamples):
@@ -83,7 +85,7 @@ class ImageFolder(LazySamples):
             for place, row in pending:
                 images[place] = read_image(self.paths[row], self.size)
 
-        helpers = min(get_num_threads(), rows.size) - 1
+        helpers = self._threads_for(rows) - 1
         with ThreadPoolExecutor(max(helpers, 1)) as pool:  # a lasting one would not survive a fork
             shares = [pool.submit(read) for _ in range(helpers)]
             try:
@@ -108,6 +110,11 @@ class ImageFolder(LazySamples):
     def __repr__(self) -> str:
         counts = f"{len(self):,} images of {len(self.classes):,} classes"
         return f"<ImageFolder {self.root!r}, size {self.size}: {counts}>"
+
+    def _threads_for(self, rows: AnyArray) -> int:
+        files = [self.paths[row] for row in rows.flat[:4]]
+        work = max(map(os.path.getsize, files), default=0) + math.prod(self.shape[1:])
+        return min(get_num_threads(), rows.size) if work > WORTH_SHARING else 1
 
     def _rows(self, which: Any) -> AnyArray:
         """NumPy's rules and errors, in time that does not grow with the data set."""

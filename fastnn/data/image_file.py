@@ -3,6 +3,8 @@
 import io
 import math
 import os
+import struct
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -57,9 +59,11 @@ def _formats() -> list[str]:
 
 def _picture(image: Any, height: int, width: int) -> Any:
     """Everything that can wait is done after the image has been made small."""
-    if image.format != "JPEG":
+    if image.format not in ("JPEG", "MPO"):
         image.load()  # a TIFF turns itself upright meanwhile, and drops the tag
-    orientation = image.getexif().get(ORIENTATION)
+    orientation = None
+    with suppress(SyntaxError, struct.error):  # viewers skip broken EXIF data
+        orientation = image.getexif().get(ORIENTATION)
     if orientation in (5, 6, 7, 8):
         height, width = width, height
     profile, (columns, rows) = image.info.get("icc_profile"), image.size

@@ -40,8 +40,10 @@ class Augmented:
     cost: Any
 
     def __call__(self, x: Any, y: Any, rng: np.random.Generator) -> Any:
-        labels = self.mixable(y) if self.augmenter.mixup else y
-        return self.augmenter(_with_channels(x, self.insize), labels, rng)
+        images = _with_channels(x, self.insize)
+        if y is None:  # from a batch_fn, for a cost that needs no targets
+            return self.augmenter(images, None, rng), None
+        return self.augmenter(images, self.mixable(y) if self.augmenter.mixup else y, rng)
 
     def mixable(self, y: Any) -> Any:
         if isinstance(self.outsize, list):

@@ -170,6 +170,19 @@ def test_any_batch_fn_works_and_each_member_of_a_pair_gets_its_own_draw():
     assert 0 < (left == right).all(axis=(1, 2, 3)).sum() < 24
 
 
+def test_batches_need_no_targets():
+    class Size(nn.SquareCost):
+        def compute_each(self, out, y):
+            return np.square(out).sum(axis=1)
+
+        def gradient(self, out, y):
+            return 2 * out / len(out)
+
+    net = Watch((6, 8, 3))
+    fit(net, y=None, cost=Size(), batch_fn=lambda x, *_: [(x[:2], None)], augment=CROPS)
+    assert np.shape(net.seen) == (1, 2, 6, 8, 3)
+
+
 def test_mixup_takes_class_numbers():
     nets, mixup = [classifier((10, 12, 3)) for _ in range(3)], Augmenter(mixup=1, preprocess="unit")
     for net, y in zip(nets, (Y, Y * 1.0, np.eye(3)[Y]), strict=True):

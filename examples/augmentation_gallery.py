@@ -17,7 +17,7 @@ OPTIONS = [
     {"resize": 72, "crop": "distorted"},
     {"pad": 16, "crop": "image"},
     {"color_aug_probability": 1},
-    {"noise_probability": 0.5},
+    {"noise_probability": 1},
     {"horizontal_flip": True},
     {"vertical_flip": True},
     {"rotate": 30},
@@ -36,7 +36,7 @@ photos = squares.reshape(2, 106, 4, 106, 4, 3).mean(axis=(2, 4)).astype(np.uint8
 figure, axes = pyplot.subplots(len(OPTIONS) // 2, 2, figsize=(9, 8), layout="constrained")
 for ax, options in zip(axes.flat, OPTIONS, strict=True):
     which = np.arange(COPIES) % (2 if "mixup" in options else 1)
-    images, _ = augment(photos[which], labels=which, n_classes=2, seed=3, **options)
+    images, _ = augment(photos[which], labels=which, n_classes=2, seed=7, **options)
     plot.image_grid(images, columns=COPIES, value_range=(0, 255), ax=ax)
     title = ", ".join(f"{name}={value!r}" for name, value in options.items())
     ax.set_title(title or "no option", size=10)

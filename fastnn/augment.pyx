@@ -320,6 +320,7 @@ cdef class Rendering(Job):
             self.make_in_strips(item, target, pitch, scratch)
         else:
             for y in range(self.height):
+                fetch(target + (y + 1) * pitch, self.row * sizeof(float))
                 self.read_row(item, y, target + y * pitch, self.preprocessed)
         if warped:
             self.clear_border(canvas)
@@ -409,8 +410,7 @@ cdef class Rendering(Job):
         cdef Py_ssize_t first = (item * self.in_height + y) * self.in_width + left + start
         cdef Py_ssize_t ahead = (-ROWS_AHEAD if draw.upend else ROWS_AHEAD) * self.in_width
         cdef const char* values = self.source + first * pixel_bytes
-        for i from 0 <= i < (end - start) * pixel_bytes + LINE by LINE:
-            prefetch(<const void*>(<size_t>values + ahead * pixel_bytes + i))
+        fetch(<const void*>(<size_t>values + ahead * pixel_bytes), (end - start) * pixel_bytes)
         target += before * channels
         if self.value_bytes == 1:
             copy_row(<const uint8_t*>values, target, end - start, channels, mirror, levels)
@@ -539,3 +539,10 @@ cdef class Rendering(Job):
 
 cdef inline bint is_warped(const Draw* draw) noexcept nogil:
     return draw.angle != 0 or draw.zoom != 1 or draw.shift_x != 0 or draw.shift_y != 0
+
+
+cdef inline void fetch(const void* start, Py_ssize_t size) noexcept nogil:
+    """Starts to bring `size` bytes into the cache. Any address is safe."""
+    cdef Py_ssize_t i
+    for i from 0 <= i < size + LINE by LINE:
+        prefetch(<const void*>(<size_t>start + i))

@@ -22,7 +22,7 @@ from fastnn._kernels.memory cimport data_of, empty, floats
 from fastnn._kernels.parallel cimport Job
 from fastnn._kernels.pixel_rows cimport Levels, copy_row
 from fastnn._kernels.random cimport normal_pair
-from fastnn._kernels.resample cimport Picture, sample_row, source_place, stretch_row
+from fastnn._kernels.resample cimport Picture, fetch_line, sample_row, source_place, stretch_row
 from fastnn._kernels.simd cimport (
     LANES,
     at_least,
@@ -211,6 +211,7 @@ def _check_out(out, shape):
 
 cdef enum:
     STRIP = 3072  # floats; a strip, its planes and its source fit L1
+    CACHED = 1 << 20  # floats; the warp of a larger image waits for memory
     LINE = 64  # bytes in a cache line
     ROWS_AHEAD = 4  # are fetched from memory meanwhile
 
@@ -522,19 +523,16 @@ cdef class Rendering(Job):
         cdef double along = cos(draw.angle * M_PI / 180) / draw.zoom
         cdef double aside = sin(draw.angle * M_PI / 180) / draw.zoom
         cdef double middle_x = (self.width - 1) / 2.0, middle_y = (self.height - 1) / 2.0
-        cdef double x = -middle_x - draw.shift_x, y
+        cdef double across = -middle_x - draw.shift_x, down, x, y, later_x, later_y
         cdef Py_ssize_t row
         for row in range(self.height):
-            y = row - middle_y - draw.shift_y
-            sample_row(
-                picture,
-                1 + middle_x + along * x - aside * y,
-                1 + middle_y + aside * x + along * y,
-                along,
-                aside,
-                image + row * self.row,
-                self.width,
-            )
+            down = row - middle_y - draw.shift_y
+            x = 1 + middle_x + along * across - aside * down
+            y = 1 + middle_y + aside * across + along * down
+            if self.size > CACHED:
+                later_x, later_y = x - ROWS_AHEAD * aside, y + ROWS_AHEAD * along
+                fetch_line(picture, later_x, later_y, along, aside, self.width)
+            sample_row(picture, x, y, along, aside, image + row * self.row, self.width)
 
 
 cdef inline bint is_warped(const Draw* draw) noexcept nogil:

@@ -87,6 +87,12 @@ def test_a_quarter_turn_is_anticlockwise_and_leaves_no_blank_edge(interpolation)
     assert_allclose(turned, [[[2, 4], [1, 3]]], atol=1e-6)
 
 
+def test_a_quarter_turn_of_an_image_too_large_for_the_cache():
+    x, draws = pictures(1, 600, 600, 3), central_draws(Augmenter(), 600, 600, 1)
+    draws["angle"] = 90
+    assert_allclose(Augmenter()._render(x, draws)[0], np.rot90(x[0]), atol=1e-3)
+
+
 @pytest.mark.parametrize("shape", [(8, 50, 50, 3), (8, 300, 25)])
 def test_noise_is_normal_and_never_repeats(shape):
     grey = np.full(shape, 128, np.uint8)

@@ -13,6 +13,7 @@ from fastnn._kernels.simd cimport (
     at_most,
     ivec,
     lane_numbers,
+    prefetch,
     splat,
     store,
     to_float,
@@ -22,6 +23,7 @@ from fastnn._kernels.simd cimport (
 
 cdef enum:
     RUN = 64  # pixels whose places are worked out together
+    SPACING = 4  # pixels from one prefetch to the next; a cache line holds 5 RGB ones
 
 cdef struct Picture:
     const float* pixels
@@ -93,6 +95,21 @@ cdef inline void sample_row(
         for i in range(done, count):
             for channel in range(channels):
                 _sample(picture, &taps, i, pixel + i * channels, channel, 1)
+
+
+cdef inline void fetch_line(
+    Picture picture, double x, double y, double dx, double dy, Py_ssize_t width
+) noexcept nogil:
+    """Prefetches for a later `sample_row`: the processor foresees no line that crosses rows."""
+    cdef Taps taps
+    cdef Py_ssize_t start, i, count
+    for start from 0 <= start < width by SPACING * RUN:
+        count = min((width - start) // SPACING, RUN)
+        _find_taps(
+            picture, x + start * dx, y + start * dy, SPACING * dx, SPACING * dy, &taps, count
+        )
+        for i in range(count):
+            prefetch(picture.pixels + taps.offset[i])
 
 
 cdef inline void _find_taps(

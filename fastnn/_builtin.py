@@ -32,6 +32,7 @@ from fastnn._updating import Member
 from fastnn.optim import Optimizer, as_optimizer
 
 CONTRACT = ("insize", "outsize", "forward", "backprop", "gradientupdate")
+COMMON_OPTIONS: dict[str, Any] = {"l2": 0.0, "optimizer": None, "lr_scale": 1.0}
 
 
 class Saved(NamedTuple):
@@ -178,23 +179,19 @@ class Builtin(ABC):
         """A table of the layers, with their sizes, parameters and FLOPs for one sample."""
         return summary_table(self._program().members)
 
+    def _arguments(self) -> dict[str, Any]:
+        """The constructor's arguments, `insize` aside. Each is kept in the attribute of its name."""
+        names = [*_parameters(type(self)), *COMMON_OPTIONS]
+        return {name: vars(self)[name] for name in names if name in vars(self)}
+
     def _options(self) -> dict[str, Any]:
-        """The constructor's arguments that differ from their defaults, `insize` aside. Each is
-        kept in the attribute of its name."""
-        parameters = {
-            name: parameter
-            for owner in reversed(type(self).__mro__)
-            if issubclass(owner, Builtin)
-            for name, parameter in inspect.signature(owner.__init__).parameters.items()
-        }
-        own = inspect.signature(type(self).__init__).parameters
-        names = [*own, *(name for name in ("l2", "optimizer", "lr_scale") if name in parameters)]
-        options = {name: vars(self)[name] for name in names if name in vars(self)}
+        """The arguments that differ from their defaults."""
+        defaults = COMMON_OPTIONS | _parameters(type(self))
         return {
             name: value
-            for name, value in options.items()
+            for name, value in self._arguments().items()
             if isinstance(value, np.ndarray)
-            or value not in (default := parameters[name].default, (default, default))
+            or value not in (default := defaults[name], (default, default))
         }
 
     def __getstate__(self) -> dict[str, Any]:
@@ -203,6 +200,11 @@ class Builtin(ABC):
             for name, value in vars(self).items()
             if not isinstance(getattr(type(self), name, None), cached_property)
         }
+
+
+def _parameters(kind: type) -> dict[str, Any]:
+    """A constructor's parameters, with their defaults."""
+    return {name: given.default for name, given in inspect.signature(kind).parameters.items()}
 
 
 def _owned(result: Data, given: Data, program: Program) -> Data:

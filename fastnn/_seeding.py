@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -11,6 +14,7 @@ from fastnn._types import Seed
 
 _stream: np.random.Generator | None = None  # made on first use: numpy.random is slow to import
 _forks = 0
+_detour: ContextVar[np.random.Generator | None] = ContextVar("fastnn stream", default=None)
 
 
 def seed(n: int) -> None:
@@ -28,7 +32,17 @@ def generator(seed: Seed = None) -> np.random.Generator:
         return np.random.default_rng(whole("seed", seed, least=0, most=2**128))
     if _stream is None:
         _stream = np.random.default_rng()
-    return _stream
+    return _detour.get() or _stream
+
+
+@contextmanager
+def own_stream(seed: Seed) -> Iterator[None]:
+    """Draws inside come from `seed`, and leave the one stream where it is."""
+    token = _detour.set(generator(seed))
+    try:
+        yield
+    finally:
+        _detour.reset(token)
 
 
 def new_key(seed: Seed = None) -> int:

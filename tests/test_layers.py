@@ -6,37 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import assert_close, random, randomize, run
 from states import batch_of, changed, take_step
+from zoo import LAYERS
 
 import fastnn as nn
 from fastnn._arrays import arrays_in, each, take
 from fastnn.testing import check_net
-
-IMAGE = (6, 5, 3)
-LAYERS = {
-    "Dense": lambda: nn.Dense(4, insize=5),
-    "Conv2D": lambda: nn.Conv2D(4, (3, 2), padding="same", insize=IMAGE),
-    "grey Conv2D": lambda: nn.Conv2D(4, 2, insize=(4, 5)),
-    "DepthwiseConv2D": lambda: nn.DepthwiseConv2D(3, 2, 1, depth_multiplier=2, insize=IMAGE),
-    "SeparableConv2D": lambda: nn.SeparableConv2D(4, 2, dilation=2, insize=IMAGE),
-    "BatchNorm": lambda: nn.BatchNorm(insize=IMAGE),
-    "MaxPool2D": lambda: nn.MaxPool2D(2, insize=IMAGE),
-    "AvgPool2D": lambda: nn.AvgPool2D(3, 2, "same", insize=IMAGE),
-    "GlobalAvgPool2D": lambda: nn.GlobalAvgPool2D(insize=IMAGE),
-    "ReLU": lambda: nn.ReLU(insize=5),
-    "Sigmoid": lambda: nn.Sigmoid(insize=5),
-    "Tanh": lambda: nn.Tanh(insize=5),
-    "Softmax": lambda: nn.Softmax(insize=(2, 5)),
-    "Dropout": lambda: nn.Dropout(0.5, insize=5),
-    "L2Normalize": lambda: nn.L2Normalize(insize=5),
-    "Flatten": lambda: nn.Flatten(insize=IMAGE),
-    "Reshape": lambda: nn.Reshape((9, 10), insize=IMAGE),
-    "Patches": lambda: nn.Patches(3, (1, 2), insize=IMAGE),
-    "Concatenate": lambda: nn.Concatenate(insize=[(2, 3), (2, 1)]),
-    "Add": lambda: nn.Add(insize=[(4,)] * 3),
-    "Perceptron": lambda: nn.Perceptron(5, 3, "tanh", dropout=0.3),
-    "CNN": lambda: nn.CNN(IMAGE, 2, 4, pool=2, dropout=0.3),
-    "empty MultiLayerNet": lambda: nn.MultiLayerNet(insize=5),
-}
 
 
 @pytest.fixture(params=LAYERS)

@@ -1,0 +1,219 @@
+"""A net as plain data that JSON can hold, and the net again from that data.
+
+A description has "kind", "options", "insize" and "outsize", and where they apply "children",
+"frozen" and "preprocessing". The kind is the name of a class that `fastnn` exports, or None for a
+user's class. Nothing else is ever looked up or called by a name from a file.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+import fastnn
+from fastnn._arrays import as_size
+from fastnn._builtin import COMMON_OPTIONS, Builtin
+from fastnn.augment import Augmenter
+from fastnn._program import nets_in
+from fastnn._seeding import own_stream
+from fastnn._types import AnyArray, Shape
+from fastnn.layers.base import as_image
+from fastnn.layers.dense import Dense
+from fastnn.layers.norm import BatchNorm
+from fastnn.models import Perceptron
+from fastnn.nets import DEEPEST_NESTING, Container, MultiLayerNet
+from fastnn.optim import Optimizer
+
+Description = dict[str, Any]
+ATTRIBUTE = "image_preprocessing"
+# The options that have no effect on inference.
+TRAINING_OPTIONS = (*COMMON_OPTIONS, "rate", "dropout", "momentum", "pretraining")
+
+
+def describe(net: Any) -> Description:
+    """An option that holds a user's code, such as a schedule, is described as None."""
+    builtin = _is_exported(net)
+    options = net._arguments() if builtin else {}
+    description = {
+        "kind": type(net).__name__ if builtin else None,
+        "options": {name: _plain(v) if _is_plain(v) else None for name, v in options.items()},
+        "insize": _plain(as_size(net.insize())),
+        "outsize": _plain(as_size(net.outsize())),
+    }
+    if not builtin:
+        description["class"] = type(net).__name__
+    if isinstance(net, Container):
+        description["children"] = [describe(child) for child in net]
+    if isinstance(net, MultiLayerNet):
+        description["frozen"] = net._frozen
+    if hasattr(net, ATTRIBUTE):
+        description["preprocessing"] = getattr(net, ATTRIBUTE)
+    return description
+
+
+def undescribed_options(net: Any) -> list[str]:
+    """The names of those that `describe` leaves out."""
+    return [
+        prefix + name
+        for prefix, inner in nets_in(net)
+        for name, value in (inner._arguments() if _is_exported(inner) else {}).items()
+        if not _is_plain(value)
+    ]
+
+
+def rebuild(description: Description, arrays: Mapping[str, AnyArray]) -> Any:
+    """The net, with arbitrary weights and no preprocessing yet. Each claim of a size is checked
+    against `arrays` or the description itself first, so the work is in proportion to theirs."""
+    with own_stream(0):
+        return _net(description, arrays, "")
+
+
+def check_same(net: Any, description: Description) -> None:
+    """Raises unless `net` would compute what the described net does, given its state."""
+    for (prefix, own), (_, other) in zip(_nodes(describe(net)), _nodes(description), strict=True):
+        mine, theirs = _essentials(own), _essentials(other)
+        for key in mine | theirs:
+            if mine.get(key) != theirs.get(key):
+                raise ValueError(
+                    f"{_where(prefix)} has {key}={theirs.get(key)!r} in the file, "
+                    f"but {key}={mine.get(key)!r} in the net that was given"
+                )
+
+
+def check_preprocessing(description: Description) -> None:
+    for _, node in _nodes(description):
+        if (record := node.get("preprocessing")) is not None:
+            Augmenter(**record)
+
+
+def restore_preprocessing(net: Any, description: Description) -> None:
+    for (_, inner), (_, node) in zip(nets_in(net), _nodes(description), strict=True):
+        if "preprocessing" in node:
+            setattr(inner, ATTRIBUTE, node["preprocessing"])
+        elif hasattr(inner, ATTRIBUTE):
+            delattr(inner, ATTRIBUTE)
+
+
+def _nodes(description: Description, prefix: str = "") -> Iterator[tuple[str, Description]]:
+    yield prefix, description
+    for position, child in enumerate(description.get("children", ())):
+        yield from _nodes(child, f"{prefix}{position}.")
+
+
+def _essentials(node: Description) -> dict[str, Any]:
+    options = {name: v for name, v in node["options"].items() if name not in TRAINING_OPTIONS}
+    sizes = {name: as_size(node[name]) for name in ("insize", "outsize")}
+    return {"kind": node["kind"], **options, "children": len(node.get("children", ())), **sizes}
+
+
+def _where(prefix: str) -> str:
+    return f"layer {prefix[:-1]}" if prefix else "the net"
+
+
+# Options.
+
+
+def _is_exported(value: object) -> bool:
+    name = type(value).__name__
+    return name in fastnn.__all__ and getattr(fastnn, name) is type(value)
+
+
+def _exported(name: Any) -> Any:
+    if name not in fastnn.__all__ or not isinstance(kind := getattr(fastnn, name), type):
+        raise ValueError(f"it holds a {name!r}, which this release of fastnn does not have")
+    return kind
+
+
+def _fields(rule: Any) -> dict[str, Any]:
+    return {field.name: getattr(rule, field.name) for field in dataclasses.fields(rule)}
+
+
+def _is_plain(value: Any) -> bool:
+    if dataclasses.is_dataclass(value):
+        return _is_exported(value) and all(map(_is_plain, _fields(value).values()))
+    return not callable(value) and not isinstance(value, Optimizer)
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        options = {name: _plain(field) for name, field in _fields(value).items()}
+        return {"kind": type(value).__name__, "options": options}
+    if isinstance(value, (tuple, list)):
+        return [_plain(member) for member in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _options(node: Description) -> dict[str, Any]:
+    return {name: _rule(v) if isinstance(v, dict) else v for name, v in node["options"].items()}
+
+
+def _rule(node: Description) -> Any:
+    """An optimizer, a schedule, or the like."""
+    if not dataclasses.is_dataclass(kind := _exported(node["kind"])):
+        raise ValueError(f"it has a {node['kind']} for an option")
+    return kind(**_options(node))  # type: ignore[operator]
+
+
+# Nets.
+
+
+def _net(node: Description, arrays: Mapping[str, AnyArray], prefix: str) -> Any:
+    if prefix.count(".") > DEEPEST_NESTING:
+        raise ValueError(f"its containers nest over {DEEPEST_NESTING} deep")
+    if node["kind"] is None:
+        raise ValueError(
+            f"{_where(prefix)} is a {node['class']}, which is not built in: "
+            "create the whole net yourself, and call load(path, into=net)"
+        )
+    if not issubclass(kind := _exported(node["kind"]), Builtin):
+        raise ValueError(f"{_where(prefix)} is a {node['kind']}, which is no built-in net")
+    options, sizes = _options(node), (as_size(node["insize"]), as_size(node["outsize"]))
+    common = {name: options.pop(name) for name in COMMON_OPTIONS if name in options}
+    if not issubclass(kind, Perceptron):  # whose options give its size
+        options["insize"] = sizes[0]
+    children = [_net(c, arrays, f"{prefix}{i}.") for i, c in enumerate(node.get("children", ()))]
+    net: Any
+    if not issubclass(kind, Container):
+        net = _layer(kind, options, arrays, prefix)
+    elif "nets" in inspect.signature(kind).parameters:
+        net = kind(children, **options)
+    else:
+        net = kind(*children, **options)
+    if net._sizes != sizes or len(children) != len(getattr(net, "_children", ())):
+        raise ValueError(f"{_where(prefix)} does not have the sizes that the file states")
+    for name, value in common.items():
+        setattr(net, name, value)
+    if node.get("frozen"):
+        net.freeze_below(node["frozen"])
+    return net
+
+
+def _layer(kind: Any, options: dict[str, Any], arrays: Mapping[str, AnyArray], prefix: str) -> Any:
+    layer = kind.__new__(kind)
+    layer._build = lambda insize: None  # no weights until the file is seen to hold as many
+    layer.__init__(**options)
+    del layer._build
+    for name, shape in _largest_arrays(layer).items():
+        check_array(arrays, prefix + name, shape)
+    layer._build(layer.insize())
+    return layer
+
+
+def _largest_arrays(layer: Any) -> dict[str, Shape]:
+    if isinstance(layer, BatchNorm):
+        return {"gamma": layer._in_shape[-1:]}
+    if isinstance(layer, Dense):
+        return {"weight": (*layer._in_shape, layer.units)}
+    return layer._kernel_shapes(as_image(layer._in_shape)[2]) if layer._kernel_names else {}
+
+
+def check_array(arrays: Mapping[str, Any], name: str, shape: Shape) -> None:
+    if name not in arrays:
+        raise ValueError(f"it has no array {name!r}")
+    if arrays[name].shape != shape:
+        raise ValueError(f"its array {name!r} has shape {arrays[name].shape}, not {shape}")

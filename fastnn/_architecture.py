@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,10 +17,10 @@ import numpy as np
 import fastnn
 from fastnn._arrays import as_size
 from fastnn._builtin import COMMON_OPTIONS, Builtin
-from fastnn.augment import Augmenter
 from fastnn._program import nets_in
 from fastnn._seeding import own_stream
 from fastnn._types import AnyArray, Shape
+from fastnn.augment import Augmenter
 from fastnn.layers.base import as_image
 from fastnn.layers.dense import Dense
 from fastnn.layers.norm import BatchNorm

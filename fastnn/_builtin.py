@@ -180,7 +180,7 @@ class Builtin(ABC):
         return summary_table(self._program().members)
 
     def _arguments(self) -> dict[str, Any]:
-        """The constructor's arguments, `insize` aside. Each is kept in the attribute of its name."""
+        """The constructor's arguments but `insize`. Each is kept in the attribute of its name."""
         names = [*_parameters(type(self)), *COMMON_OPTIONS]
         return {name: vars(self)[name] for name in names if name in vars(self)}
 

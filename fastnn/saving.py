@@ -5,8 +5,6 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-
-
 from fastnn import _architecture
 from fastnn._arrays import as_numbers
 from fastnn._builtin import check_contract

@@ -5,7 +5,6 @@ import errno
 import json
 import os
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from own_nets import Affine, StatefulAffine
 from processes import python
-from reference import assert_close, random, randomize
+from reference import randomize
 from states import batch_of, changed, take_step
 from zoo import NETS, tuned, xception
 
@@ -207,7 +206,9 @@ def test_missing_files_and_folders_raise_as_usual(path):
 def sound(tmp_path_factory):
     """A file's bytes, content and arrays, and a path for its damaged forms."""
     path = tmp_path_factory.mktemp("damage") / "modèle.safetensors"
-    save(nn.ParallelNet([NETS[name]() for name in ("tuned", "patch towers", "CNN", "siamese")]), path)
+    save(
+        nn.ParallelNet([NETS[name]() for name in ("tuned", "patch towers", "CNN", "siamese")]), path
+    )
     return path, path.read_bytes(), *read_file(path)
 
 
@@ -235,7 +236,16 @@ def places_in(data):
 
 
 ODD_VALUES = [None, True, 0, -1, 3, 10**5, 10**9, 10**400, 0.5, np.nan, "", "same", [], {}, [[]]]
-ODD_VALUES += [[10**5] * 2, "train", "save", "Dense", "SiameseNet", "AbstractNet", "SGD", "Callback"]
+ODD_VALUES += [
+    [10**5] * 2,
+    "train",
+    "save",
+    "Dense",
+    "SiameseNet",
+    "AbstractNet",
+    "SGD",
+    "Callback",
+]
 
 
 @settings(max_examples=400)
@@ -263,7 +273,11 @@ def node(kind, insize=(2,), outsize=(2,), children=(), **options):
 
 
 def wrapped(depth, kind, **options):
-    return node(kind, children=[wrapped(depth - 1, kind, **options)], **options) if depth else node("ReLU")
+    return (
+        node(kind, children=[wrapped(depth - 1, kind, **options)], **options)
+        if depth
+        else node("ReLU")
+    )
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,9 @@ def siamese():
 
 
 NETS = LAYERS | {
-    "padded Conv2D": lambda: nn.Conv2D(2, (2, 3), (2, 1), ((1, 0), (2, 3)), (1, 2), False, insize=IMAGE),
+    "padded Conv2D": lambda: nn.Conv2D(
+        2, (2, 3), (2, 1), ((1, 0), (2, 3)), (1, 2), False, insize=IMAGE
+    ),
     "same SeparableConv2D": lambda: nn.SeparableConv2D(4, 4, 2, "same", 1, 2, insize=IMAGE),
     "padded MaxPool2D": lambda: nn.MaxPool2D((3, 2), 2, ((2, 0), (0, 1)), insize=IMAGE),
     "grey AvgPool2D": lambda: nn.AvgPool2D(2, padding=1, insize=(5, 4)),

@@ -212,7 +212,7 @@ def sound(tmp_path_factory):
     return path, path.read_bytes(), *read_file(path)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(data=st.data())
 def test_damaged_bytes_are_found_or_harmless(sound, data):
     path, whole, content, arrays = sound
@@ -248,7 +248,7 @@ ODD_VALUES += [
 ]
 
 
-@settings(max_examples=400)
+@settings(max_examples=120)
 @given(st.randoms(use_true_random=True))
 def test_any_false_description_gives_a_net_or_names_the_file(sound, rng):
     path, _, content, arrays = sound

@@ -17,10 +17,11 @@ import numpy as np
 import fastnn
 from fastnn._arrays import as_size
 from fastnn._builtin import COMMON_OPTIONS, Builtin
+from fastnn._files import check_shape
+from fastnn._preprocessing import ATTRIBUTE, _preparation
 from fastnn._program import nets_in
 from fastnn._seeding import own_stream
-from fastnn._types import AnyArray, Shape
-from fastnn.augment import Augmenter
+from fastnn._types import Shape
 from fastnn.layers.base import as_image
 from fastnn.layers.dense import Dense
 from fastnn.layers.norm import BatchNorm
@@ -29,7 +30,6 @@ from fastnn.nets import DEEPEST_NESTING, Container, MultiLayerNet
 from fastnn.optim import Optimizer
 
 Description = dict[str, Any]
-ATTRIBUTE = "image_preprocessing"
 # The options that have no effect on inference.
 TRAINING_OPTIONS = (*COMMON_OPTIONS, "rate", "dropout", "momentum", "pretraining")
 
@@ -65,11 +65,11 @@ def undescribed_options(net: Any) -> list[str]:
     ]
 
 
-def rebuild(description: Description, arrays: Mapping[str, AnyArray]) -> Any:
+def rebuild(description: Description, shapes: Mapping[str, Shape]) -> Any:
     """The net, with arbitrary weights and no preprocessing yet. Each claim of a size is checked
-    against `arrays` or the description itself first, so the work is in proportion to theirs."""
+    first, against the description itself or the `shapes` of the arrays that are at hand."""
     with own_stream(0):
-        return _net(description, arrays, "")
+        return _net(description, shapes, "")
 
 
 def check_same(net: Any, description: Description) -> None:
@@ -86,8 +86,7 @@ def check_same(net: Any, description: Description) -> None:
 
 def check_preprocessing(description: Description) -> None:
     for _, node in _nodes(description):
-        if (record := node.get("preprocessing")) is not None:
-            Augmenter(**record)
+        _preparation(node.get("preprocessing"))
 
 
 def restore_preprocessing(net: Any, description: Description) -> None:
@@ -161,7 +160,7 @@ def _rule(node: Description) -> Any:
 # Nets.
 
 
-def _net(node: Description, arrays: Mapping[str, AnyArray], prefix: str) -> Any:
+def _net(node: Description, shapes: Mapping[str, Shape], prefix: str) -> Any:
     if prefix.count(".") > DEEPEST_NESTING:
         raise ValueError(f"its containers nest over {DEEPEST_NESTING} deep")
     if node["kind"] is None:
@@ -175,10 +174,10 @@ def _net(node: Description, arrays: Mapping[str, AnyArray], prefix: str) -> Any:
     common = {name: options.pop(name) for name in COMMON_OPTIONS if name in options}
     if not issubclass(kind, Perceptron):  # whose options give its size
         options["insize"] = sizes[0]
-    children = [_net(c, arrays, f"{prefix}{i}.") for i, c in enumerate(node.get("children", ()))]
+    children = [_net(c, shapes, f"{prefix}{i}.") for i, c in enumerate(node.get("children", ()))]
     net: Any
     if not issubclass(kind, Container):
-        net = _layer(kind, options, arrays, prefix)
+        net = _layer(kind, options, shapes, prefix)
     elif "nets" in inspect.signature(kind).parameters:
         net = kind(children, **options)
     else:
@@ -192,13 +191,13 @@ def _net(node: Description, arrays: Mapping[str, AnyArray], prefix: str) -> Any:
     return net
 
 
-def _layer(kind: Any, options: dict[str, Any], arrays: Mapping[str, AnyArray], prefix: str) -> Any:
+def _layer(kind: Any, options: dict[str, Any], shapes: Mapping[str, Shape], prefix: str) -> Any:
     layer = kind.__new__(kind)
     layer._build = lambda insize: None  # no weights until the file is seen to hold as many
     layer.__init__(**options)
     del layer._build
     for name, shape in _largest_arrays(layer).items():
-        check_array(arrays, prefix + name, shape)
+        check_shape(shapes, prefix + name, shape)
     layer._build(layer.insize())
     return layer
 
@@ -209,10 +208,3 @@ def _largest_arrays(layer: Any) -> dict[str, Shape]:
     if isinstance(layer, Dense):
         return {"weight": (*layer._in_shape, layer.units)}
     return layer._kernel_shapes(as_image(layer._in_shape)[2]) if layer._kernel_names else {}
-
-
-def check_array(arrays: Mapping[str, Any], name: str, shape: Shape) -> None:
-    if name not in arrays:
-        raise ValueError(f"it has no array {name!r}")
-    if arrays[name].shape != shape:
-        raise ValueError(f"its array {name!r} has shape {arrays[name].shape}, not {shape}")

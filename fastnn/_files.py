@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from fastnn._types import AnyArray
+from fastnn._types import AnyArray, Shape
 
 FilePath: TypeAlias = str | os.PathLike[str]
 FORMAT_VERSION = 1
@@ -87,6 +87,21 @@ def blaming(path: FilePath) -> Iterator[None]:
     except _BAD_CONTENT as error:
         reason = str(error) if type(error) is ValueError else f"it is malformed ({error!r})"
         raise ValueError(f"cannot load {name}: {reason[:LONGEST_REASON]}") from None
+
+
+def check_shape(found: Mapping[str, Shape], name: str, wanted: Shape) -> None:
+    if name not in found:
+        raise ValueError(f"it has no array {name!r}")
+    if found[name] != wanted:
+        raise ValueError(f"its array {name!r} has shape {found[name]}, not {wanted}")
+
+
+def check_shapes(found: Mapping[str, Shape], wanted: Mapping[str, Shape]) -> None:
+    """Names the first of a file's arrays that is missing, has another shape, or is left over."""
+    for name, shape in wanted.items():
+        check_shape(found, name, shape)
+    if extra := [name for name in found if name not in wanted]:
+        raise ValueError(f"its array {extra[0]!r} has no place in the net")
 
 
 def _checksum(content: Any, arrays: Mapping[str, AnyArray]) -> int:

@@ -7,7 +7,7 @@ def summary_table(members: list[Member]) -> str:
     rows = [("Position", "Layer", "Output size", "Parameters", "FLOPs")]
     total_flops = 0
     for member in members:
-        flops = None if member.layer is None else member.layer._flops()
+        flops = None if member.layer is None else member.layer._flops() * member.place.passes
         total_flops += flops or 0
         rows.append(
             (

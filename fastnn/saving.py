@@ -8,7 +8,7 @@ from typing import Any
 from fastnn import _architecture
 from fastnn._arrays import as_numbers
 from fastnn._builtin import check_contract
-from fastnn._files import FilePath, blaming, read_file, write_file
+from fastnn._files import FilePath, blaming, check_shapes, read_file, write_file
 from fastnn._program import require_state
 from fastnn._types import AnyArray
 from fastnn.nets import _state_shapes_of
@@ -56,15 +56,12 @@ def arrays_of(net: Any) -> dict[str, AnyArray]:
 
 def restore(description: dict[str, Any], arrays: Mapping[str, AnyArray], net: Any = None) -> Any:
     """Gives the described net its whole state. Everything is checked before `net` changes."""
+    shapes = {name: array.shape for name, array in arrays.items()}
     if net is None:
-        net = _architecture.rebuild(description, arrays)
+        net = _architecture.rebuild(description, shapes)
     else:
         _architecture.check_same(net, description)
-    shapes = _state_shapes_of(net)
-    for name, shape in shapes.items():
-        _architecture.check_array(arrays, name, shape)
-    if extra := sorted(arrays.keys() - shapes.keys()):
-        raise ValueError(f"its array {extra[0]!r} has no place in the net")
+    check_shapes(shapes, _state_shapes_of(net))
     _architecture.check_preprocessing(description)
     net.load_state(dict(arrays))
     _architecture.restore_preprocessing(net, description)

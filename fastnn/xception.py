@@ -32,6 +32,8 @@ def XceptionNet(
     first_two_conv: tuple[int, int, bool] | None = None,
     maxpool_block: Sequence[int] | None = None,
     stem_padding: str = "same",
+    pool_padding: str | int = "same",
+    epsilon: float = 1e-3,
 ) -> MultiLayerNet:
     """Builds an Xception as an ordinary `MultiLayerNet`. The defaults give the paper's.
 
@@ -41,7 +43,8 @@ def XceptionNet(
     first. Or give it in short: `first_two_conv=(32, 64, True)` for two "conv" entries, the first
     of stride 2 if the flag is true, and `maxpool_block=(128, 256, 728)` for an "sconv_pool" of each
     width. `exit_flow` lists "sconv_pool" and `("sconv", filters)` entries, or widths alone: two for
-    an "sconv_pool", then one for each "sconv". `stem_padding` is that of the "conv" entries.
+    an "sconv_pool", then one for each "sconv". `stem_padding` is that of the "conv" entries,
+    `pool_padding` ("same" or 1) that of the max-pools, and `epsilon` that of the batch norms.
 
     The head is a global average, dropout, a dense layer and softmax; `n_classes=None` stops after
     the average.
@@ -56,6 +59,8 @@ def XceptionNet(
     blocks = _Blocks(
         non_negative("l2_weight", l2_weight),
         choice("stem_padding", stem_padding, ("same", "valid")),
+        pool_padding if pool_padding == "same" else whole("pool_padding", pool_padding, most=1),
+        epsilon,
     )
     width = entries[-1][1 if entries[-1][0] == "conv" else 2]
     layers: list[AbstractNet] = []
@@ -77,20 +82,25 @@ class _Blocks:
 
     l2: float
     stem_padding: str
+    pool_padding: str | int
+    epsilon: float
+
+    def norm(self) -> AbstractNet:
+        return BatchNorm(epsilon=self.epsilon)
 
     def conv(self, filters: int, down: bool) -> list[AbstractNet]:
         conv = Conv2D(filters, 3, 2 if down else 1, self.stem_padding, bias=False, l2=self.l2)
-        return [conv, BatchNorm(), ReLU()]
+        return [conv, self.norm(), ReLU()]
 
     def separable(self, filters: int) -> list[AbstractNet]:
-        return [SeparableConv2D(filters, 3, padding="same", bias=False, l2=self.l2), BatchNorm()]
+        return [SeparableConv2D(filters, 3, padding="same", bias=False, l2=self.l2), self.norm()]
 
     def sconv(self, filters: int) -> list[AbstractNet]:
         return [*self.separable(filters), ReLU()]
 
     def sconv_pool(self, first: int, second: int, rectified: bool) -> list[AbstractNet]:
-        body = [*self.sconv(first), *self.separable(second), MaxPool2D(3, 2, "same")]
-        shortcut = [Conv2D(second, 1, 2, "same", bias=False, l2=self.l2), BatchNorm()]
+        body = [*self.sconv(first), *self.separable(second), MaxPool2D(3, 2, self.pool_padding)]
+        shortcut = [Conv2D(second, 1, 2, "same", bias=False, l2=self.l2), self.norm()]
         opening = [] if rectified else [ReLU()]
         return [Residual(MultiLayerNet([*opening, *body]), MultiLayerNet(shortcut))]
 

@@ -278,6 +278,11 @@ def test_summary_and_repr():
     assert "Conv2D(filters=4, kernel_size=(3, 3), stride=(2, 2))," in repr(net)
 
 
+def test_shared_weights_count_once_and_their_flops_for_each_member():
+    total = nn.SiameseNet(nn.Dense(2, insize=3), 5).summary().splitlines()[-1]
+    assert total.split() == ["Total", "8", "60"]
+
+
 # Freezing.
 
 

@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,17 +14,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from own_nets import Affine, StatefulAffine
 from processes import python
-from reference import randomize
+from reference import assert_close, randomize
 from states import batch_of, changed, take_step
 from zoo import NETS, tuned, xception
 
 import fastnn as nn
-from fastnn._arrays import each
+from fastnn._arrays import arrays_in, each
 from fastnn._builtin import Builtin
 from fastnn._files import read_file, write_file
 from fastnn._program import nets_in
+from fastnn.augment import Augmenter
 from fastnn.saving import load, save
 
+FIXTURES = Path(__file__).parent / "fixtures"
+IMAGES = np.random.default_rng(0).integers(256, size=(4, 18, 16, 3), dtype=np.uint8)
 REFUSED = r"^cannot load .*modèle\.safetensors: "
 
 
@@ -88,6 +92,35 @@ def test_a_users_schedule_costs_a_warning_and_not_the_weights(path):
     with pytest.warns(UserWarning, match=r"without 1\.optimizer"):
         save(net, path)
     assert load(path)[1].optimizer is None and not changed(load(path).state(), net.state())
+
+
+def with_preprocessing():
+    net, augment = xception(), Augmenter(resize=(12, 15), preprocess="densenet", rotate=5)
+    cost = nn.CategoricalCrossEntropyCost()
+    nn.train(net, cost, IMAGES, [0, 1, 2, 0], augment=augment, progress=False)
+    return net
+
+
+def test_preprocessing_travels_with_the_net_and_with_its_lower_layers(path):
+    save(net := with_preprocessing(), path)
+    for loaded in (load(path), load(path, into=xception())):
+        np.testing.assert_array_equal(nn.predict(loaded, IMAGES), nn.predict(net, IMAGES))
+        np.testing.assert_array_equal(nn.predict(loaded[0], IMAGES), nn.predict(net[0], IMAGES))
+    save(plain := xception(), path)
+    x = IMAGES[:, :15, :12]
+    np.testing.assert_array_equal(nn.predict(load(path, into=net), x), plain.compute(x))
+
+
+def test_a_file_of_format_version_1():
+    """Never write these files again: every release must open them as they are."""
+    net = load(FIXTURES / "version1.safetensors")
+    samples = safetensors.numpy.load_file(FIXTURES / "version1-samples.safetensors")
+    inputs = iter(samples[f"input {i}"] for i in range(len(samples)))
+    outputs = arrays_in(nn.predict(net, each(lambda _: next(inputs), net.insize())))
+    for i, y in enumerate(outputs):
+        assert_close(y, samples[f"output {i}"], 1e-4)
+    assert len(kinds_in([net])) == 32
+    assert net[0][1].optimizer == tuned()[1].optimizer and net[0].n_parameters == 26
 
 
 # Users' nets.

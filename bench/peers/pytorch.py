@@ -39,6 +39,11 @@ class _Flatten(tnn.Module):
         return (x.permute(0, 2, 3, 1) if x.ndim == 4 else x).flatten(1)
 
 
+class _Normalize(tnn.Module):
+    def forward(self, x):
+        return tnn.functional.normalize(x)
+
+
 def _sequence(layers):
     return tnn.Sequential(*(m for i, layer in enumerate(layers) for m in _modules(layer, i > 0)))
 
@@ -111,4 +116,6 @@ def _modules(layer, in_place):
             return [tnn.ReLU(in_place)]
         case nn.Softmax():
             return [tnn.Softmax(1)]
+        case nn.L2Normalize():
+            return [_Normalize()]
     return [{nn.Flatten: _Flatten, nn.Sigmoid: tnn.Sigmoid, nn.Tanh: tnn.Tanh}[type(layer)]()]

@@ -30,6 +30,7 @@ cdef class Backward(Pass):
     cdef Source err
     cdef Sink sink
     cdef bint want_weights
+    cdef bint in_place  # whether `err` is used as it lies
     # Each group has its own totals, laid out as: mixing, spatial, bias, batch norm's sums.
     cdef float* totals  # the first group's, which end as the sum of all
     cdef float* other_totals
@@ -98,7 +99,10 @@ cdef class Backward(Pass):
         cdef Span span = strip.span
         if self.op.mixing_size:
             span.channel, span.channels = 0, self.op.filters
-        read(&self.err, span, strip.err, self.plan.err_pitch)
+        if self.in_place:
+            strip.err = <float*>self.err.data + span.pixel * self.op.filters + span.channel
+        else:
+            read(&self.err, span, strip.err, self.plan.err_pitch)
         if strip.learning and self.plan.bias:
             span = self.bias_span(strip.span)
             add_column_sums(
@@ -227,6 +231,8 @@ def backward(
         others = empty((job.groups - 1, job.totals_size))
         job.other_totals = data_of(others)
         job.lay_out_scratch(plan.block)
+        if type(op) is WindowOp and err.err is None:
+            job.in_place, plan.pitch = True, op.channels
         job.run(job.items, job.cycles, job.scratch_size)
         if job.groups > 1:
             summing = SumGroups.__new__(SumGroups)

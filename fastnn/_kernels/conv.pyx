@@ -9,6 +9,7 @@ from numpy cimport ndarray
 from fastnn._kernels.gemm cimport (
     Index,
     Matrix,
+    Panels,
     Product,
     every,
     from_column,
@@ -25,7 +26,7 @@ from fastnn._kernels.gemm cimport (
     transposed,
 )
 from fastnn._kernels.memory cimport data_of, empty
-from fastnn._kernels.operand cimport padded
+from fastnn._kernels.operand cimport is_thin, padded
 from fastnn._kernels.simd cimport LANES, load, load_some, store
 from fastnn._kernels.window cimport Plan, Strip, WindowOp, as_table, output_of, patches
 
@@ -45,13 +46,15 @@ cdef class Convolution(WindowOp):
     def __init__(self, geometry, channels, filters, in_shape, out_shape, mixed_taps=None):
         super().__init__(geometry, channels, filters, in_shape, out_shape)
         self.mixed_taps = mixed_taps or self.taps
+        self.compact = is_thin(channels) and not mixed_taps
         self.mixing_size = self.mixed_taps * channels * filters
         self.forward_block, self.forward_window = 2 * padded(filters) + 64, channels
         # Going back, each block of channels stages the whole gradient again, so blocks are wide.
         self.backward_block = max(CACHED_WEIGHTS // (self.mixed_taps * filters), 256)
         if self.mixed_taps > 1:
             self.backward_block = max(CACHED_WEIGHTS // (2 * self.mixed_taps * filters), 32)
-        inputs = padded(channels) * self.down.stride * self.across.stride
+        inputs = (channels if self.compact else padded(channels)) * self.down.stride
+        inputs *= self.across.stride
         least = STREAMING_PIXELS if self.mixing_size > CACHED_WEIGHTS else 48
         self.forward_pixels = max(STRIP_FLOATS // (inputs + padded(filters)), least)
         self.backward_pixels = self.forward_pixels // 2
@@ -84,12 +87,17 @@ cdef class Convolution(WindowOp):
     cdef void mix(self, const Plan* plan, Strip* strip, Matrix inputs) noexcept nogil:
         """output = inputs @ weights + bias"""
         cdef Py_ssize_t depth = self.mixed_taps * self.channels
+        cdef Panels weights = (
+            packed(plan.packed, depth, self.filters)
+            if plan.packed
+            else padded_rows(plan.mixing, self.filters)  # the pool pads the last row
+        )
         cdef Product product = product_of(
             strip.span.pixels,
             strip.span.channels,
             depth,
             inputs,
-            from_column(packed(plan.packed, depth, self.filters), strip.span.channel),
+            from_column(weights, strip.span.channel),
             row_major(output_of(self, plan, strip), self.filters),
         )
         product.bias = plan.bias + strip.span.channel if plan.bias else NULL
@@ -116,6 +124,8 @@ cdef class Convolution(WindowOp):
 
     cdef void backward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
         cdef Py_ssize_t first, count, pitch = pitch_for(self.taps * strip.span.channels)
+        cdef bint taps_adjoin = plan.pitch == strip.span.channels and self.across.dilation == 1
+        cdef Py_ssize_t joined = self.across.kernel if taps_adjoin else 1
         if strip.learning:
             self.stage(plan, strip, strip.span.channel, strip.span.channels)
             self.learn(
@@ -135,7 +145,7 @@ cdef class Convolution(WindowOp):
         for first from 0 <= first < strip.span.pixels by SCATTER_PIXELS:
             count = min(strip.span.pixels - first, SCATTER_PIXELS)
             self.unmix(plan, strip, first, count, row_major(strip.work[PATCH_ERRS], pitch))
-            scatter(strip, first, count, self.taps, pitch)
+            scatter(strip, first, count, self.taps, joined, pitch)
 
     cdef void learn(
         self, const Plan* plan, Strip* strip, Matrix inputs, const Py_ssize_t* weight_rows
@@ -191,15 +201,20 @@ cdef inline Matrix patch_matrix(Py_ssize_t taps, const Strip* strip) noexcept no
 
 
 cdef void scatter(
-    const Strip* strip, Py_ssize_t first, Py_ssize_t pixels, Py_ssize_t taps, Py_ssize_t pitch
+    const Strip* strip, Py_ssize_t first, Py_ssize_t pixels, Py_ssize_t taps, Py_ssize_t joined,
+    Py_ssize_t pitch,
 ) noexcept nogil:
-    """Adds the gradients by some patches to the gradient by the window."""
-    cdef Py_ssize_t pixel, tap, c, channels = strip.span.channels
-    cdef const float* source
+    """Adds the gradients by some patches to the gradient by the window, `joined` taps at a time."""
+    cdef Py_ssize_t pixel, tap, c, channels = strip.span.channels, size = joined * channels
+    cdef const Py_ssize_t* tap_offsets = strip.tap_offsets
+    cdef const float* patch
+    cdef float* corner
     cdef float* target
     for pixel in range(pixels):
-        for tap in range(taps):
-            source = strip.work[PATCH_ERRS] + pixel * pitch + tap * channels
-            target = strip.err_window + strip.pixel_offsets[first + pixel] + strip.tap_offsets[tap]
-            for c from 0 <= c < channels by LANES:
-                store(target + c, load(target + c) + load_some(source + c, channels - c))
+        patch = strip.work[PATCH_ERRS] + pixel * pitch
+        corner = strip.err_window + strip.pixel_offsets[first + pixel]
+        for tap from 0 <= tap < taps by joined:
+            target = corner + tap_offsets[tap]
+            for c from 0 <= c < size by LANES:
+                store(target + c, load(target + c) + load_some(patch + c, size - c))
+            patch += size

@@ -14,6 +14,7 @@ from fastnn._kernels.simd cimport (
     load,
     load_some,
     splat,
+    store,
     store_some,
     vec,
 )
@@ -128,12 +129,32 @@ cdef void learn_filter(WindowOp op, const Strip* strip, const float* err) noexce
                         add_some(grad + (first_tap + i) * op.channels + c, sums[i], channels - c)
 
 
+cdef void scatter_taps(WindowOp op, const Plan* plan, Strip strip, const float* err) noexcept nogil:
+    """err_window[i, t, c] += err[i, c] * weights[t, c]"""
+    cdef Py_ssize_t first, pixel, tap, c, at, channels = strip.span.channels
+    cdef const float* weights = plan.spatial + strip.span.channel
+    cdef float* target
+    cdef vec weight
+    memset(strip.err_window, 0, plan.window_size * sizeof(float))
+    for first from 0 <= first < strip.span.pixels by PIXELS:
+        for c from 0 <= c < channels by LANES:
+            for tap in range(op.taps):
+                weight = load_some(weights + tap * op.channels + c, channels - c)
+                target = strip.err_window + strip.tap_offsets[tap]
+                for pixel in range(first, min(first + PIXELS, strip.span.pixels)):
+                    at = strip.pixel_offsets[pixel] + c
+                    store(target + at, load(target + at) + weight * load(err + at))
+
+
 cdef void filter_backward(WindowOp op, const Plan* plan, Strip* strip) noexcept nogil:
     """From the spread gradient, adds to the filter's gradient and writes `err_window`."""
     cdef float* err = spread_err(op, plan, strip).data
     if strip.learning:
         learn_filter(op, strip, err)
     if not plan.want_input:
+        return
+    if op.down.stride * op.across.stride >= 4:  # most of the spread gradient is zeros
+        scatter_taps(op, plan, strip[0], err)
         return
     cdef Py_ssize_t* offsets = as_table(strip.work[INPUT_OFFSETS])
     cdef Py_ssize_t image, line, i, start, count = 0, width = op.across.size, pitch = plan.pitch

@@ -31,9 +31,14 @@ cpdef enum Function:  # of a and b
     SIGMOID
     TANH
     RELU_GRADIENT  # a is the input, b the gradient by the output
-    SIGMOID_GRADIENT  # a is the output
-    TANH_GRADIENT  # a is the output
+    SIGMOID_GRADIENT
+    TANH_GRADIENT
     SUM
+
+
+cdef inline vec sigmoid_slope(vec x) noexcept nogil:
+    cdef vec low = sigmoid(choose(less(splat(0), x), -x, x))  # which is far from 1
+    return low * (splat(1) - low)
 
 
 cdef inline vec evaluate(Function function, vec a, vec b) noexcept nogil:
@@ -46,9 +51,9 @@ cdef inline vec evaluate(Function function, vec a, vec b) noexcept nogil:
     if function == RELU_GRADIENT:
         return choose(less_equal(a, splat(0)), splat(0), b)
     if function == SIGMOID_GRADIENT:
-        return b * a * (splat(1) - a)
+        return b * sigmoid_slope(a)
     if function == TANH_GRADIENT:
-        return b * (splat(1) - a * a)
+        return b * splat(4) * sigmoid_slope(a + a)
     return a + b
 
 

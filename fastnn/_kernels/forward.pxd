@@ -8,5 +8,5 @@ cdef class Forward(Pass):
     cdef const float* addend  # added last; or NULL
     cdef double* moments  # (groups, 2, filters), or NULL
 
-    cdef int cut(self, Weights weights, bint want_moments) except -1
+    cdef int cut(self, Weights weights, bint want_moments, bint repeated) except -1
     cdef void add(self, Span span) noexcept nogil

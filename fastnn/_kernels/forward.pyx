@@ -6,7 +6,7 @@ cimport cython
 cimport numpy as cnp
 from libc.string cimport memset
 
-from fastnn._kernels.memory cimport data_of, empty, floats
+from fastnn._kernels.memory cimport data_of, empty, floats, is_pooled
 from fastnn._kernels.operand cimport Choices, Operand, Span, add_moments, read
 from fastnn._kernels.parallel cimport Job
 from fastnn._kernels.simd cimport LANES, PANEL, ceil_div, round_up
@@ -15,13 +15,19 @@ from fastnn._kernels.window cimport Plan, Strip, Weights, WindowOp, output_of
 
 cnp.import_array()
 
+cdef enum:
+    FEW_PIXELS = 64
+
 
 cdef class Forward(Pass):
-    cdef int cut(self, Weights weights, bint want_moments) except -1:
+    cdef int cut(self, Weights weights, bint want_moments, bint repeated) except -1:
+        """A few pixels repay packing the weights only if the pass is to be `repeated`."""
         cdef Plan* plan = &self.plan
         cdef WindowOp op = self.op
         cdef Py_ssize_t pixels = plan.samples * op.down.out * op.across.out, even
-        if op.mixing_size:
+        if op.mixing_size and (
+            repeated or op.tile > 1 or pixels > FEW_PIXELS or not is_pooled(weights.mixing)
+        ):
             plan.packed = weights.packed_for(op)
         self.cut_rows(op.forward_pixels)
         if not want_moments and plan.strips < 6 * self.threads:  # no sums: the threads have a say
@@ -91,7 +97,7 @@ def forward(
         plan.chosen_taps = floats(choices.taps, pixels * op.filters)
     if not pixels:
         return out, np.zeros((3, op.filters)) if want_moments else None
-    job.cut(weights, want_moments)
+    job.cut(weights, want_moments, False)
     if want_moments:
         partial = empty((job.groups, 2, op.filters, 2))  # room for float64
         job.moments = <double*>data_of(partial)
@@ -137,7 +143,7 @@ def moments_of(cnp.ndarray x not None, Py_ssize_t channels):
     cdef Moments job = Moments.__new__(Moments)
     job.pixels, job.channels = cnp.PyArray_SIZE(x) // channels, channels
     job.x = floats(x, job.pixels * channels)
-    job.groups = min(ceil_div(job.pixels, 64), ITEMS)
+    job.groups = min(ceil_div(job.pixels, max(4096 // channels, 64)), ITEMS)
     partial = empty((job.groups, 2, channels, 2))
     job.partial = <double*>data_of(partial)
     job.run(job.groups, 2.0 * job.pixels * ceil_div(channels, LANES))

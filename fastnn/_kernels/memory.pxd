@@ -1,6 +1,7 @@
 cimport numpy as cnp
 
 cpdef cnp.ndarray empty(tuple shape)
+cdef bint is_pooled(cnp.ndarray array) noexcept
 cdef float* floats(array, Py_ssize_t size) except? NULL
 
 

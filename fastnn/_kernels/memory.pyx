@@ -63,7 +63,7 @@ cdef Lease lease(Py_ssize_t size):
     global idle_bytes, used_bytes, peak_bytes
     cdef Lease result = Lease.__new__(Lease)
     if size > LARGEST_KEPT:
-        result.block = np.empty(size + ALIGNMENT, np.uint8)
+        result.block = np.empty(size + 2 * ALIGNMENT, np.uint8)
         return result
     size = size_class(size)
     cdef list blocks = idle.get(size)
@@ -76,7 +76,7 @@ cdef Lease lease(Py_ssize_t size):
         limit = peak_bytes * 3 // 2 + ALWAYS_KEPT - used_bytes - size
         if idle_bytes > limit:
             shrink(limit)
-        result.block = np.empty(size + ALIGNMENT, np.uint8)
+        result.block = np.empty(size + 2 * ALIGNMENT, np.uint8)
     result.size = size
     used_bytes += size
     return result
@@ -102,6 +102,11 @@ cpdef cnp.ndarray empty(tuple shape):
     array = cnp.PyArray_SimpleNewFromData(axes, lengths, cnp.NPY_FLOAT32, <void*>start)
     cnp.set_array_base(array, memory)
     return array
+
+
+cdef bint is_pooled(cnp.ndarray array) noexcept:
+    """If so, a cache line past its end may be read."""
+    return type(cnp.get_array_base(array)) is Lease
 
 
 cdef float* floats(array, Py_ssize_t size) except? NULL:

@@ -20,7 +20,7 @@ from fastnn._kernels.simd cimport (
 cdef struct Route:
     # The way back through a max-pool: each output's gradient goes to the input that it chose.
     Axis down, across
-    const float* taps  # for each output and channel, which of the window's positions that was
+    const float* taps  # for each output and channel: how many pixels after its window's first
     const float* err  # the gradient by the outputs
 
 cdef struct Source:
@@ -78,6 +78,11 @@ cdef void add_moments(
 
 cdef inline Py_ssize_t padded(Py_ssize_t channels) noexcept nogil:
     return round_up(channels, LANES)
+
+
+cdef inline bint is_thin(Py_ssize_t channels) noexcept nogil:
+    """Whether a vector holds several pixels. Unpadded rows are then folded into longer ones."""
+    return 2 * channels <= LANES
 
 
 cdef inline Lanes lanes_of(const Source* source, Py_ssize_t c) noexcept nogil:

@@ -1,17 +1,15 @@
 """Batch norm and ReLU as things that happen to a tensor while a kernel reads or writes it."""
 
 from libc.math cimport INFINITY
+from libc.string cimport memset
 from numpy cimport ndarray
 
-from fastnn._kernels.axis cimport Axis
 from fastnn._kernels.memory cimport floats
+from fastnn._kernels.routing cimport add_routed_by_element, add_routed_by_vector
 from fastnn._kernels.simd cimport (
     LANES,
     add_some,
     at_least,
-    ceil_div,
-    choose,
-    equal,
     load,
     load_some,
     prefetch,
@@ -112,57 +110,57 @@ cdef inline vec value_at(
     return value
 
 
-cdef inline void add_if_chosen(
-    const Source* source, Span span, Py_ssize_t output, Py_ssize_t tap, float* target,
-    Py_ssize_t room,
-) noexcept nogil:
-    """Adds the gradient by an output to one input pixel, in the channels that chose its tap."""
-    cdef const float* taps = source.route.taps + output * source.channels + span.channel
-    cdef const float* err = source.route.err + output * source.channels + span.channel
-    cdef const float* gain = source.affine + 3 * padded(source.channels) + span.channel
-    cdef Py_ssize_t c, left
-    cdef vec value
-    for c from 0 <= c < span.channels by LANES:
-        left = span.channels - c
-        value = load_some(err + c, left)
-        value = choose(equal(load_some(taps + c, left), splat(tap)), value, splat(0))
-        add_some(target + c, value * load(gain + c) if source.affine else value, room - c)
+cdef inline void repeat_row(const float* row, Py_ssize_t channels, float* target) noexcept nogil:
+    """Fills a vector with copies of a thin row. It may spill into the next vector."""
+    cdef Py_ssize_t at
+    cdef vec value = load_some(row, channels)
+    for at from 0 <= at < LANES by channels:
+        store(target + at, value)
 
 
-cdef void add_routed(Source source, Span span, float* target, Py_ssize_t pitch) noexcept nogil:
-    cdef Axis down = source.route.down, across = source.route.across
-    cdef Py_ssize_t line = span.pixel // across.size, start = span.pixel % across.size
-    cdef Py_ssize_t image = line // down.size, row = line % down.size + down.before
-    cdef Py_ssize_t i, j, row_tap, tap, column, room = span.channels if pitch % LANES else pitch
-    cdef Py_ssize_t first = max(start + across.before - across.kernel + across.stride, 0)
-    cdef Py_ssize_t end = ceil_div(start + span.pixels + across.before, across.stride)
-    for row_tap from row % down.stride <= row_tap < min(down.kernel, row + 1) by down.stride:
-        i = (row - row_tap) // down.stride
-        if i >= down.out:
-            continue
-        for j in range(first // across.stride, min(end, across.out)):
-            column = j * across.stride - across.before - start
-            for tap in range(max(-column, 0), min(across.kernel, span.pixels - column)):
-                add_if_chosen(
-                    &source, span, (image * down.out + i) * across.out + j,
-                    row_tap * across.kernel + tap, target + (column + tap) * pitch, room,
-                )
+cdef Source folded(const Source* thin, Py_ssize_t pixel, float* affine) noexcept nogil:
+    """From `pixel` on, with as many pixels in a row as a vector holds. `affine` has 5 vectors."""
+    cdef Source source = thin[0]
+    cdef Py_ssize_t row, channels = thin.channels
+    source.channels = LANES // channels * channels
+    source.data += pixel * channels
+    source.err = source.err + pixel * channels if source.err else NULL
+    if source.affine:
+        for row in range(4 if source.err else 3):
+            repeat_row(thin.affine + row * LANES, channels, affine + row * LANES)
+        source.affine = affine
+    return source
+
+
+cdef void read_rows(const Source* source, Span span, float* target, Py_ssize_t pitch) noexcept nogil:
+    if source.err:
+        read_as(source[0], span, target, pitch, True, True)
+    elif source.affine:
+        read_as(source[0], span, target, pitch, True, False)
+    else:
+        read_as(source[0], span, target, pitch, False, False)
 
 
 cdef void read_unrouted(
     const Source* source, Span span, float* target, Py_ssize_t pitch
 ) noexcept nogil:
-    cdef Py_ssize_t i, c, room = span.channels if pitch % LANES else pitch
-    if source.err:
-        read_as(source[0], span, target, pitch, True, True)
-    elif source.affine:
-        read_as(source[0], span, target, pitch, True, False)
-    elif source.data:
-        read_as(source[0], span, target, pitch, False, False)
-    else:
+    cdef float[5 * LANES] affine
+    cdef Py_ssize_t i, rows, fold
+    cdef Source wide
+    if not source.data:
+        if pitch == span.channels:
+            memset(target, 0, span.pixels * pitch * sizeof(float))
+            return
         for i in range(span.pixels):
-            for c from 0 <= c < span.channels by LANES:
-                store_some(target + i * pitch + c, splat(0), room - c)
+            memset(target + i * pitch, 0, min(padded(span.channels), pitch) * sizeof(float))
+        return
+    if is_thin(source.channels) and pitch == source.channels and span.pixels >= LANES:
+        wide, fold = folded(source, span.pixel, affine), LANES // pitch
+        rows = span.pixels // fold
+        read_rows(&wide, Span(0, rows, 0, wide.channels), target, wide.channels)
+        span.pixel, span.pixels = span.pixel + rows * fold, span.pixels - rows * fold
+        target += rows * wide.channels
+    read_rows(source, span, target, pitch)
 
 
 cdef void read(const Source* source, Span span, float* target, Py_ssize_t pitch) noexcept nogil:
@@ -170,13 +168,16 @@ cdef void read(const Source* source, Span span, float* target, Py_ssize_t pitch)
     cdef Py_ssize_t end = span.pixel + span.pixels, width = source.route.across.size
     if not source.route.taps:
         read_unrouted(source, span, target, pitch)
-        return
-    while span.pixel < end:  # in runs that stay within a line of the image
-        span.pixels = min(end - span.pixel, width - span.pixel % width, RUN)
+    elif is_thin(span.channels) or source.route.down.kernel * source.route.across.kernel > LANES:
         read_unrouted(source, span, target, pitch)
-        add_routed(source[0], span, target, pitch)
-        span.pixel += span.pixels
-        target += span.pixels * pitch
+        add_routed_by_element(source[0], span, target, pitch)
+    else:
+        while span.pixel < end:  # in runs that stay within a line of the image
+            span.pixels = min(end - span.pixel, width - span.pixel % width, RUN)
+            read_unrouted(source, span, target, pitch)
+            add_routed_by_vector(source[0], span, target, pitch)
+            span.pixel += span.pixels
+            target += span.pixels * pitch
 
 
 cdef inline void write_column(
@@ -195,7 +196,7 @@ cdef inline void write_column(
         prefetch(source.data + at + RUN * source.channels)
         if sink.data:
             prefetch(sink.data + at + RUN * source.channels)
-        sink_gradient(&lanes, source.data, sink, at, left, load(err + i * pitch))
+        sink_gradient(&lanes, source.data, sink, at, left, load_some(err + i * pitch, left))
         at += source.channels
     add_sums(&lanes, sink, source.channels, c, left)
 
@@ -203,7 +204,34 @@ cdef inline void write_column(
 cdef void write_gradient(
     const Source* source, const Sink* sink, Span span, const float* err, Py_ssize_t pitch
 ) noexcept nogil:
-    """Sends `err`, the gradient by a span of `source` in padded rows, to `sink`."""
+    """Sends `err`, the gradient by a span of `source` in rows `pitch` apart, to `sink`."""
+    cdef Py_ssize_t i, rows, fold, channels = source.channels, at = span.pixel * channels
+    cdef float[5 * LANES] affine
+    cdef float[2 * LANES] sums, repeated
+    cdef Source wide
+    cdef Sink wide_sink
+    if is_thin(channels) and pitch <= channels and span.pixels >= 2 * LANES:
+        wide, fold = folded(source, span.pixel, affine), LANES // channels
+        rows = span.pixels // fold
+        wide_sink.data = sink.data + at if sink.data else NULL
+        wide_sink.addend, wide_sink.sums = sink.addend + at if sink.addend else NULL, sums
+        memset(sums, 0, sizeof(sums))
+        repeat_row(err, channels, repeated)
+        write_rows(
+            &wide, &wide_sink, Span(0, rows, 0, wide.channels), err if pitch else repeated,
+            pitch * fold,
+        )
+        for i in range(wide.channels if sink.sums else 0):
+            sink.sums[i % channels] += sums[i]
+            sink.sums[LANES + i % channels] += sums[LANES + i]
+        span.pixel, span.pixels = span.pixel + rows * fold, span.pixels - rows * fold
+        err += rows * fold * pitch
+    write_rows(source, sink, span, err, pitch)
+
+
+cdef void write_rows(
+    const Source* source, const Sink* sink, Span span, const float* err, Py_ssize_t pitch
+) noexcept nogil:
     cdef Py_ssize_t first, count, c, whole = span.channels - span.channels % LANES
     cdef const float* rows
     for first from 0 <= first < span.pixels by RUN:
@@ -245,10 +273,26 @@ cdef void add_column_sums(
 cdef void add_moments(
     const float* data, Py_ssize_t channels, Span span, double* moments
 ) noexcept nogil:
-    """Adds a span's sum(x) and sum(x^2) to `moments` (2, channels).
+    """Adds a span's sum(x) and sum(x^2) to `moments` (2, channels)."""
+    cdef double[2 * LANES] wide
+    cdef Py_ssize_t i, fold = LANES // channels, width = fold * channels
+    cdef Span rows
+    if is_thin(channels) and span.pixels >= 2 * LANES:
+        rows = Span(0, span.pixels // fold, 0, width)
+        memset(wide, 0, sizeof(wide))
+        add_row_moments(data + span.pixel * channels, width, rows, wide)
+        for i in range(width):
+            moments[i % channels] += wide[i]
+            moments[channels + i % channels] += wide[width + i]
+        span.pixel, span.pixels = span.pixel + rows.pixels * fold, span.pixels % fold
+    if span.pixels:
+        add_row_moments(data, channels, span, moments)
 
-    The float32 sums are taken about a pivot near the mean, and moved to 0 in float64.
-    """
+
+cdef void add_row_moments(
+    const float* data, Py_ssize_t channels, Span span, double* moments
+) noexcept nogil:
+    """The float32 sums are taken about a pivot near the mean, and moved to 0 in float64."""
     cdef float[3][LANES] lanes
     cdef vec pivot, first, second, total, squares, other_squares
     cdef const float* top

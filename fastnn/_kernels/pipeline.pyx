@@ -60,7 +60,7 @@ cdef class Schedule:
         for i, stage in enumerate(stages):
             job = Forward.__new__(Forward)
             job.begin(stage.op, stage.weights, samples)
-            job.cut(stage.weights, False)
+            job.cut(stage.weights, False, True)
             job.plan.x = pending(stage.affine, stage.relu, stage.op.channels)
             job.finished = pending(stage.closing_affine, stage.closing_relu, stage.op.filters)
             self.jobs.append(job)

@@ -9,10 +9,21 @@ from libc.string cimport memset
 
 from fastnn._kernels.axis cimport Reach, reach_of
 from fastnn._kernels.memory cimport empty
-from fastnn._kernels.operand cimport Choices, Lanes, lanes_of, value_of
+from fastnn._kernels.operand cimport (
+    Choices,
+    Lanes,
+    Span,
+    add_column_sums,
+    is_thin,
+    lanes_of,
+    read,
+    value_of,
+    write_gradient,
+)
 from fastnn._kernels.simd cimport (
     LANES,
     at_least,
+    ceil_div,
     choose,
     is_nan,
     less,
@@ -26,10 +37,13 @@ from fastnn._kernels.simd cimport (
 )
 from fastnn._kernels.window cimport Plan, Strip, WindowOp, output_of
 
+cdef enum:
+    RUN_FLOATS = 4096  # of a global average, summed at a time
+
 cdef struct Patch:
     const float* first
     Py_ssize_t rows, columns, line, pitch
-    float tap, taps_across  # the first input's tap, and the kernel's width
+    float tap, taps_across  # the first input's tap (see `Route`), and the image's width
 
 
 cdef inline void choose_maximum(
@@ -84,7 +98,7 @@ cdef class MaxPool(WindowOp):
         cdef Reach rows, columns
         cdef Patch patch
         patch.pitch, patch.line = self.channels, self.across.size * self.channels
-        patch.taps_across = self.across.kernel
+        patch.taps_across = self.across.size
         for image in range(strip.image, strip.image + strip.images):
             for i in range(strip.row, strip.row + strip.rows):
                 rows = reach_of(self.down, i)
@@ -93,7 +107,7 @@ cdef class MaxPool(WindowOp):
                     columns = reach_of(self.across, j)
                     patch.first = plan.x.data + line + columns.first * patch.pitch
                     patch.rows, patch.columns = rows.count, columns.count
-                    patch.tap = rows.tap * self.across.kernel + columns.tap
+                    patch.tap = rows.tap * self.across.size + columns.tap
                     if rows.count == columns.count == 2:
                         choose_maxima(&plan, patch, at, first, end, 2)
                     elif rows.count == columns.count == 3:
@@ -142,3 +156,54 @@ cdef class AveragePool(WindowOp):
                 target = strip.err_window + strip.pixel_offsets[pixel] + strip.tap_offsets[tap]
                 for c from 0 <= c < channels by LANES:
                     store(target + c, load(target + c) + load(err + c) * share)
+
+
+cdef class GlobalAverage(WindowOp):
+    """Sums an image in runs that fit L1, and the runs in float64."""
+
+    def __init__(self, geometry, channels, filters, in_shape, out_shape):
+        super().__init__(geometry, channels, filters, in_shape, out_shape)
+        self.has_window, self.compact = False, is_thin(channels)
+        self.forward_block = self.backward_block = RUN_FLOATS // 4
+
+    cdef void size_work(self, Plan* plan) noexcept:
+        plan.work_sizes[0] = RUN_FLOATS + LANES
+        plan.work_sizes[1], plan.work_sizes[2] = plan.block + LANES, 2 * (plan.block + LANES)
+
+    cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
+        cdef Py_ssize_t channels = strip.span.channels, pitch = plan.pitch
+        cdef Py_ssize_t fold = LANES // channels if self.compact else 1, width = fold * channels
+        cdef Py_ssize_t image, first, c, i, most = RUN_FLOATS // pitch // fold * fold
+        cdef float* run = strip.work[0]
+        cdef float* sums = strip.work[1]
+        cdef double* totals = <double*>strip.work[2]
+        cdef float* out = output_of(self, plan, strip)
+        cdef Span span = strip.span
+        cdef double share = 1.0 / self.taps
+        for image in range(strip.images):
+            memset(totals, 0, width * sizeof(double))
+            for first from 0 <= first < self.taps by most:
+                span.pixel = (strip.image + image) * self.taps + first
+                span.pixels = min(self.taps - first, most)
+                read(&plan.x, span, run, pitch)
+                store(run + span.pixels * pitch, splat(0))  # the rest of a folded row
+                memset(sums, 0, width * sizeof(float))
+                add_column_sums(run, ceil_div(span.pixels, fold), width, fold * pitch, sums)
+                for c in range(width):
+                    totals[c] += sums[c]
+            for i in range(1, fold):
+                for c in range(channels):
+                    totals[c] += totals[i * channels + c]
+            for c in range(channels):
+                out[image * self.filters + c] = totals[c] * share
+
+    cdef void backward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
+        cdef Span span = Span(0, self.taps, strip.span.channel, strip.span.channels)
+        cdef Py_ssize_t image, c
+        cdef float share = 1.0 / self.taps
+        cdef float* err = strip.work[1]
+        for image in range(strip.images):
+            for c in range(span.channels):
+                err[c] = strip.err[image * plan.err_pitch + c] * share
+            span.pixel = (strip.image + image) * self.taps
+            write_gradient(&plan.x, &strip.sink, span, err, 0)

@@ -9,6 +9,7 @@ from fastnn._kernels.memory cimport data_of, empty, floats
 from fastnn._kernels.parallel cimport Job
 from fastnn._kernels.simd cimport (
     LANES,
+    at_least,
     ceil_div,
     choose,
     first_lane,
@@ -17,7 +18,6 @@ from fastnn._kernels.simd cimport (
     lane_sum,
     less_equal,
     load_some,
-    maximum,
     splat,
     store_some,
     vec,
@@ -73,7 +73,7 @@ cdef inline vec exponentiate(Row row, double* total) noexcept nogil:
     cdef Py_ssize_t i, start
     for i from 0 <= i < row.size by LANES:
         value = load_some(row.a + i, row.size - i)
-        top = maximum(top, choose(first_lanes(row.size - i), value, top))
+        top = at_least(top, choose(first_lanes(row.size - i), value, top))  # exp keeps a NaN
     top = lane_max(top)
     total[0] = 0
     for start from 0 <= start < row.size by CHUNK:
@@ -125,10 +125,12 @@ cdef float softmax_row(Row row) noexcept nogil:
 
 
 cdef float softmax_gradient_row(Row row) noexcept nogil:
-    cdef float mean_err = dot(row.a, row.b, row.size)
+    cdef double total
+    exponentiate(row, &total)
+    cdef float share = 1 / total, mean_err = dot(row.out, row.b, row.size) / total
     cdef Py_ssize_t i
     for i in range(row.size):
-        row.out[i] = row.a[i] * (row.b[i] - mean_err)
+        row.out[i] = row.out[i] * share * (row.b[i] - mean_err)
     return 0
 
 
@@ -173,8 +175,8 @@ def softmax(x not None):
     return map_rows(softmax_row, x, x)[0]
 
 
-def softmax_gradient(y not None, err not None):
-    return map_rows(softmax_gradient_row, y, err)[0]
+def softmax_gradient(x not None, err not None):
+    return map_rows(softmax_gradient_row, x, err)[0]
 
 
 def softmax_cross_entropy(logits not None, targets not None, float scale):

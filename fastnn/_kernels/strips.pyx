@@ -68,6 +68,8 @@ cdef class Pass(Job):
         cdef Py_ssize_t[BUFFERS] sizes
         cdef int i
         plan.pitch = pitch_for(min(window_channels, self.op.channels))
+        if self.op.compact:
+            plan.pitch = self.op.channels
         plan.err_pitch = pitch_for(self.op.filters) if self.op.mixing_size else plan.pitch
         plan.window_size = self.op.has_window * plan.images * plan.lines * plan.width * plan.pitch
         self.op.size_work(plan)
@@ -80,7 +82,7 @@ cdef class Pass(Job):
         sizes[<int>CARRY] = plan.want_input * self.op.down.extra * plan.width * plan.pitch
         memcpy(&sizes[<int>WORK], plan.work_sizes, sizeof(plan.work_sizes))
         for i in range(BUFFERS):
-            self.starts[i + 1] = self.starts[i] + round_up(sizes[i], 16)
+            self.starts[i + 1] = self.starts[i] + round_up(sizes[i], 16) + 16  # whole vectors fit
         self.items, self.scratch_size = self.groups * plan.blocks, self.starts[<int>BUFFERS]
 
     cdef bint open_scratch(self, Strip* strip, float* scratch, Py_ssize_t block) noexcept nogil:

@@ -56,6 +56,7 @@ cdef class WindowOp:
     cdef Py_ssize_t spatial_size  # weights that work within a channel
     cdef Py_ssize_t mixing_size  # weights that mix channels; without any, channels are independent
     cdef bint has_window  # if not, it reads the input and writes to the sink itself
+    cdef bint compact  # whether pixels in its scratch go unpadded, as suits thin channels
     cdef Py_ssize_t tile  # windows cover whole squares of this many outputs a side
     cdef Py_ssize_t forward_pixels, backward_pixels  # the best size of a strip
     cdef Py_ssize_t least_pixels  # below this, threads share channels rather than rows

@@ -8,12 +8,13 @@ cimport cython
 from numpy cimport ndarray
 
 from fastnn._kernels.memory cimport data_of, floats
-from fastnn._kernels.operand cimport Span, padded, read
-from fastnn._kernels.simd cimport LANES, round_up, splat, store
+from fastnn._kernels.operand cimport Span, is_thin, padded, read
+from fastnn._kernels.simd cimport LANES, round_up, splat, store_some
 
 cdef enum:
     STRIP_FLOATS = 32768  # a strip's input and output together; several such buffers must fit L2
     CHANNEL_BLOCK = 128  # three lines of a window this wide fit L1
+    STREAMING_BLOCK = 1024
 
 
 @cython.final
@@ -51,7 +52,7 @@ cdef Axis axis_of(geometry, int index) except *:
 cdef inline void clear(float* target, Py_ssize_t count) noexcept nogil:
     cdef Py_ssize_t i
     for i from 0 <= i < count by LANES:
-        store(target + i, splat(0))
+        store_some(target + i, splat(0), count - i)
 
 
 cdef class WindowOp:
@@ -69,6 +70,11 @@ cdef class WindowOp:
         cdef Py_ssize_t per_pixel = padded(min(channels, CHANNEL_BLOCK)) * (inputs + 1)
         self.forward_pixels = self.backward_pixels = max(STRIP_FLOATS // per_pixel, 1)
         self.least_pixels = 8
+        if type(self) is WindowOp:  # with no overlap to keep in cache, whole rows stream best
+            self.compact = is_thin(channels)
+            self.forward_block = self.backward_block = STREAMING_BLOCK
+            per_pixel = channels if self.compact else padded(min(channels, STREAMING_BLOCK))
+            self.forward_pixels = self.backward_pixels = max(STRIP_FLOATS // 4 // per_pixel, 32)
 
     cdef WindowOp for_batch(self, Py_ssize_t samples):
         """This operation, or an equal one that is faster on so many samples."""

@@ -166,7 +166,7 @@ cdef class Winograd(WindowOp):
 
     cdef WindowOp for_batch(self, Py_ssize_t samples):
         """Few tiles do not repay the larger kernels, nor few channels the transforms."""
-        cdef double pairs = self.channels * self.filters
+        cdef double pairs = self.channels * padded(self.filters)
         cdef double tiles = samples * self.tiles_in(1, self.down.out)
         cdef double pixels = samples * self.down.out * self.across.out
         cdef double cost = PLANES * pairs * (tiles + FETCH_COST)

@@ -13,10 +13,14 @@ from fastnn._types import Data
 from fastnn.layers.base import PlainLayer
 
 
-class ReLU(PlainLayer):
-    """`max(x, 0)`. NaN stays NaN."""
+class _Activation(PlainLayer):
+    """It saves its input, and not its output, which the caller may then keep without a copy."""
 
     _shares_output = False
+
+
+class ReLU(_Activation):
+    """`max(x, 0)`. NaN stays NaN."""
 
     def _parts(self, place: Place) -> list[Part]:
         return [Rectify(self, place)]
@@ -28,43 +32,38 @@ class ReLU(PlainLayer):
         return apply(Function.RELU_GRADIENT, saved, err)
 
 
-class Sigmoid(PlainLayer):
+class Sigmoid(_Activation):
     """`1 / (1 + exp(-x))`."""
 
     def _forward(self, x: Data) -> tuple[Data, Any]:
-        y = apply(Function.SIGMOID, x)
-        return y, y
+        return apply(Function.SIGMOID, x), x
 
     def _backward(self, saved: Any, err: Data) -> Data:
         return apply(Function.SIGMOID_GRADIENT, saved, err)
 
 
-class Tanh(PlainLayer):
+class Tanh(_Activation):
     """The hyperbolic tangent."""
 
     def _forward(self, x: Data) -> tuple[Data, Any]:
-        y = apply(Function.TANH, x)
-        return y, y
+        return apply(Function.TANH, x), x
 
     def _backward(self, saved: Any, err: Data) -> Data:
         return apply(Function.TANH_GRADIENT, saved, err)
 
 
-class Softmax(PlainLayer):
+class Softmax(_Activation):
     """`exp(x) / sum(exp(x))`, along the last axis."""
 
     def _forward(self, x: Data) -> tuple[Data, Any]:
-        y = rowwise.softmax(x)
-        return y, y
+        return rowwise.softmax(x), x
 
     def _backward(self, saved: Any, err: Data) -> Data:
         return rowwise.softmax_gradient(saved, err)
 
 
-class L2Normalize(PlainLayer):
+class L2Normalize(_Activation):
     """Scales to unit length along the last axis. A zero vector gives 0, and has gradient 0."""
-
-    _shares_output = False
 
     def _forward(self, x: Data) -> tuple[Data, Any]:
         return rowwise.normalize(x), x

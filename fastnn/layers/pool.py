@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from fastnn._geometry import Geometry, as_padding, slide
-from fastnn._kernels.pool import AveragePool, MaxPool
+from fastnn._kernels.pool import AveragePool, GlobalAverage, MaxPool
 from fastnn._kernels.window import WindowOp
 from fastnn._options import pair
 from fastnn._types import Shape, Size
@@ -29,8 +29,6 @@ class _Pooling(WindowLayer):
             max(pads) >= length for pads, length in zip(self.padding, self.size, strict=True)
         ):
             raise ValueError(f"padding must be less than the size, {self.size}; got {padding}")
-        if self.size[0] * self.size[1] > 2**24:  # positions in a window are noted as float32
-            raise ValueError(f"size may cover at most 2**24 pixels; got {size}")
         super().__init__(insize=insize)
 
     def _geometry(self, image: Shape) -> Geometry:
@@ -44,6 +42,11 @@ class MaxPool2D(_Pooling):
     """The largest value in each window; NaN if it holds one. `stride` defaults to `size`."""
 
     _op_class = MaxPool
+
+    def _geometry(self, image: Shape) -> Geometry:
+        if self.size[0] * image[1] + self.size[1] > 2**24:  # a choice is noted as a float32
+            raise ValueError("the rows under one window may hold at most 2**24 pixels")
+        return super()._geometry(image)
 
 
 class AvgPool2D(_Pooling):
@@ -66,4 +69,4 @@ class GlobalAvgPool2D(WindowLayer):
         return Geometry(size, out=(1, 1), kernel=size, stride=size)
 
     def _make_op(self, geometry: Geometry, image: Shape) -> WindowOp:
-        return AveragePool(geometry, image[2], image[2], image, image[2:])
+        return GlobalAverage(geometry, image[2], image[2], image, image[2:])

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -11,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-import fastnn as nn
 from bench import machine, report
 from bench.environment import environment
 from bench.rows import ROWS

@@ -29,6 +29,7 @@ from fastnn.nets import AbstractNet, MultiLayerNet, ParallelNet, Residual, Siame
 from fastnn.optim import SGD, Adam
 from fastnn.rbm import RBM, GaussianRBM, ReluRBM
 from fastnn.runtime import get_num_threads, release_memory, set_num_threads
+from fastnn.saving import load, save
 from fastnn.schedules import Cosine, OneCycle, Steps
 from fastnn.training import NotFiniteError, evaluate, predict, train
 from fastnn.xception import XceptionNet
@@ -89,8 +90,10 @@ __all__ = [
     "cpu_target",
     "evaluate",
     "get_num_threads",
+    "load",
     "predict",
     "release_memory",
+    "save",
     "seed",
     "set_num_threads",
     "train",

@@ -113,7 +113,9 @@ TALL = {
 
 
 @pytest.mark.parametrize("name", TALL)
-@pytest.mark.parametrize("shape", [(1, 131, 30, 35), (3, 41, 24, 150), (75, 13, 10, 6), (2, 150, 101, 3)])
+@pytest.mark.parametrize(
+    "shape", [(1, 131, 30, 35), (3, 41, 24, 150), (75, 13, 10, 6), (2, 150, 101, 3)]
+)
 def test_images_that_span_strips_groups_and_blocks(name, shape):
     assert_matches_reference(nn.MultiLayerNet([TALL[name]()], shape[1:]), shape[0])
 

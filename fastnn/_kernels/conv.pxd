@@ -4,7 +4,11 @@ from fastnn._kernels.window cimport Plan, Strip, WindowOp
 
 cdef class Convolution(WindowOp):
     cdef Py_ssize_t mixed_taps  # taps that the product runs over; a subclass may do them first
+    cdef bint pointwise  # whether a patch is just its pixel
 
+    cdef Matrix inputs(
+        self, const Plan* plan, Strip* strip, Py_ssize_t channel, Py_ssize_t channels
+    ) noexcept nogil
     cdef bint unmixes(self, const Plan* plan) noexcept nogil
     cdef void mix(self, const Plan* plan, Strip* strip, Matrix inputs) noexcept nogil
     cdef void learn(

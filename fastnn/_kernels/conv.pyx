@@ -46,6 +46,9 @@ cdef class Convolution(WindowOp):
     def __init__(self, geometry, channels, filters, in_shape, out_shape, mixed_taps=None):
         super().__init__(geometry, channels, filters, in_shape, out_shape)
         self.mixed_taps = mixed_taps or self.taps
+        self.pointwise = (
+            geometry.kernel == geometry.stride == (1, 1) and geometry.size == geometry.out
+        )
         self.compact = is_thin(channels) and not mixed_taps
         self.mixing_size = self.mixed_taps * channels * filters
         self.forward_block, self.forward_window = 2 * padded(filters) + 64, channels
@@ -79,10 +82,22 @@ cdef class Convolution(WindowOp):
         return plan.want_input or plan.backward and self.spatial_size
 
     cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
-        self.stage(plan, strip, 0, self.channels)
         if self.taps > 1:
             list_patch(self.taps, self.channels, strip)
-        self.mix(plan, strip, patch_matrix(self.taps, strip))
+        self.mix(plan, strip, self.inputs(plan, strip, 0, self.channels))
+
+    cdef Matrix inputs(
+        self, const Plan* plan, Strip* strip, Py_ssize_t channel, Py_ssize_t channels
+    ) noexcept nogil:
+        """The patches of a block of channels: (pixels, taps x channels)."""
+        cdef const float* first = plan.x.data + strip.span.pixel * self.channels + channel
+        cdef bint crowded = plan.backward and self.channels % 128 == 0  # see `pitch_for`
+        if self.pointwise and not (plan.x.affine or plan.x.relu or crowded):
+            return row_major(first, self.channels)
+        self.stage(plan, strip, channel, channels)
+        if self.taps == 1:
+            return Matrix(strip.window, patches(strip), every(1))
+        return Matrix(strip.window, patches(strip), listed(as_table(strip.work[PATCH_OFFSETS])))
 
     cdef void mix(self, const Plan* plan, Strip* strip, Matrix inputs) noexcept nogil:
         """output = inputs @ weights + bias"""
@@ -127,9 +142,8 @@ cdef class Convolution(WindowOp):
         cdef bint taps_adjoin = plan.pitch == strip.span.channels and self.across.dilation == 1
         cdef Py_ssize_t joined = self.across.kernel if taps_adjoin else 1
         if strip.learning:
-            self.stage(plan, strip, strip.span.channel, strip.span.channels)
             self.learn(
-                plan, strip, patch_matrix(self.taps, strip),
+                plan, strip, self.inputs(plan, strip, strip.span.channel, strip.span.channels),
                 as_table(strip.work[WEIGHT_ROWS]) if self.taps > 1 else NULL,
             )
         if not plan.want_input:
@@ -192,12 +206,6 @@ cdef inline void list_patch(Py_ssize_t taps, Py_ssize_t channels, Strip* strip) 
         start = strip.tap_offsets[tap]
         for c in range(channels):
             offsets[tap * channels + c] = start + c
-
-
-cdef inline Matrix patch_matrix(Py_ssize_t taps, const Strip* strip) noexcept nogil:
-    """(pixels, taps x channels)"""
-    cdef Index columns = listed(as_table(strip.work[PATCH_OFFSETS])) if taps > 1 else every(1)
-    return Matrix(strip.window, patches(strip), columns)
 
 
 cdef void scatter(

@@ -15,6 +15,7 @@ from fastnn._kernels.simd cimport (
     less,
     less_equal,
     load_some,
+    prefetch,
     splat,
     store_some,
     vec,
@@ -25,6 +26,7 @@ cnp.import_array()
 
 cdef enum:
     CHUNK = 4096  # floats in a work item
+    AHEAD = 1024  # floats; the processor's own prefetching stops at each page
 
 cpdef enum Function:  # of a and b
     RELU
@@ -75,6 +77,9 @@ cdef class Mapping(Job):
         for i from item * CHUNK <= i < end by LANES:
             value = evaluate(function, load_some(a + i, end - i), load_some(b + i, end - i))
             store_some(out + i, value, end - i)
+            prefetch(a + i + AHEAD)
+            prefetch(b + i + AHEAD)
+            prefetch(out + i + AHEAD)
 
 
 def apply(Function function, a not None, b=None):

@@ -168,7 +168,9 @@ cdef void read(const Source* source, Span span, float* target, Py_ssize_t pitch)
     cdef Py_ssize_t end = span.pixel + span.pixels, width = source.route.across.size
     if not source.route.taps:
         read_unrouted(source, span, target, pitch)
-    elif is_thin(span.channels) or source.route.down.kernel * source.route.across.kernel > LANES:
+        return
+    cdef Py_ssize_t taps = source.route.down.kernel * source.route.across.kernel
+    if is_thin(span.channels) or taps > 2 * LANES:
         read_unrouted(source, span, target, pitch)
         add_routed_by_element(source[0], span, target, pitch)
     else:

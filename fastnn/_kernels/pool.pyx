@@ -120,7 +120,20 @@ cdef class MaxPool(WindowOp):
 cdef class AveragePool(WindowOp):
     """Padding does not count towards an average."""
 
+    cdef bint overlapping, has_padding
+    cdef float whole_share
+
+    def __init__(self, geometry, channels, filters, in_shape, out_shape):
+        super().__init__(geometry, channels, filters, in_shape, out_shape)
+        self.overlapping = (
+            self.down.kernel > self.down.stride or self.across.kernel > self.across.stride
+        )
+        self.compact = is_thin(channels) and not self.overlapping
+        self.has_padding, self.whole_share = any(map(any, geometry.padding)), 1.0 / self.taps
+
     cdef vec share(self, const Strip* strip, Py_ssize_t pixel) noexcept nogil:
+        if not self.has_padding:
+            return splat(self.whole_share)
         cdef Py_ssize_t row = strip.row + pixel // self.across.out % strip.rows
         cdef Py_ssize_t column = pixel % self.across.out
         return splat(1.0 / (reach_of(self.down, row).count * reach_of(self.across, column).count))
@@ -144,18 +157,26 @@ cdef class AveragePool(WindowOp):
                 store_some(out + pixel * self.filters + c, total * share, channels - c)
 
     cdef void backward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
-        cdef Py_ssize_t pixel, c, tap, channels = strip.span.channels
+        cdef Py_ssize_t pixel, c, tap, taps = self.taps, channels = strip.span.channels
+        cdef const Py_ssize_t* tap_offsets = strip.tap_offsets
+        cdef bint overlapping = self.overlapping
         cdef const float* err
+        cdef float* corner
         cdef float* target
-        cdef vec share
+        cdef vec share, value
         memset(strip.err_window, 0, plan.window_size * sizeof(float))
         for pixel in range(strip.span.pixels):
             share = self.share(strip, pixel)
             err = strip.err + pixel * plan.pitch
-            for tap in range(self.taps):
-                target = strip.err_window + strip.pixel_offsets[pixel] + strip.tap_offsets[tap]
-                for c from 0 <= c < channels by LANES:
-                    store(target + c, load(target + c) + load(err + c) * share)
+            corner = strip.err_window + strip.pixel_offsets[pixel]
+            for c from 0 <= c < channels by LANES:
+                value = load(err + c) * share
+                for tap in range(taps):
+                    target = corner + tap_offsets[tap] + c
+                    if overlapping:
+                        store(target, load(target) + value)
+                    else:
+                        store_some(target, value, channels - c)
 
 
 cdef class GlobalAverage(WindowOp):

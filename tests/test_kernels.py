@@ -188,6 +188,27 @@ def test_fused_equals_unfused(makers, channels, width):
     assert_close(net.compute(random(6, *net.insize())), x)
 
 
+POOLS = [lambda _: nn.MaxPool2D(4, padding="same"), lambda _: nn.AvgPool2D(3, padding="same")]
+
+
+@given(
+    st.lists(st.sampled_from([*WINDOW_LAYERS, *POOLS]), min_size=1, max_size=3),
+    st.sampled_from([(40, 7, 7), (1, 60, 31), (2, 9, 9)]),
+    widths,
+    widths,
+)
+def test_any_thread_count_gives_the_same_bits(makers, shape, channels, width):
+    """More threads cut the channels into more blocks."""
+    net = randomize(nn.MultiLayerNet([make(width) for make in makers], (*shape[1:], channels)))
+    x, err = random(*shape, channels), random(shape[0], *net.outsize(), seed=1)
+    results = []
+    for threads in (1, 5):
+        nn.set_num_threads(threads)
+        y, saved = net.forward(x)
+        results.append((net.compute(x), y, *net.backprop(saved, err)))
+    np.testing.assert_equal(*results)
+
+
 def test_a_whole_xception():
     flows = {"first_two_conv": (8, 17, True), "maxpool_block": (20,), "exit_flow": (20, 33, 40)}
     net = nn.XceptionNet((21, 18, 3), 5, middle_flow_repeat=1, dropout_rate=0, **flows)

@@ -9,7 +9,7 @@ from libc.string cimport memset
 from fastnn._kernels.memory cimport data_of, empty, floats, is_pooled
 from fastnn._kernels.operand cimport Choices, Operand, Span, add_moments, read
 from fastnn._kernels.parallel cimport Job
-from fastnn._kernels.simd cimport LANES, PANEL, ceil_div, round_up
+from fastnn._kernels.simd cimport LANES, PANEL, ceil_div, prefetch, round_up
 from fastnn._kernels.strips cimport ITEMS, Pass
 from fastnn._kernels.window cimport Plan, Strip, Weights, WindowOp, output_of
 
@@ -128,12 +128,14 @@ cdef class Moments(Job):
 
     cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
         cdef double* moments = self.partial + item * 2 * self.channels
-        cdef Py_ssize_t end = self.pixels * (item + 1) // self.groups
+        cdef Py_ssize_t i, end = self.pixels * (item + 1) // self.groups
         cdef Py_ssize_t most = max(8192 // self.channels, 32)  # a span that stays in cache
         cdef Span span = Span(self.pixels * item // self.groups, 0, 0, self.channels)
         memset(moments, 0, 2 * self.channels * sizeof(double))
         while span.pixel < end:
             span.pixels = min(most, end - span.pixel)
+            for i from 0 <= i < span.pixels * self.channels by 16:  # the sums go down columns
+                prefetch(self.x + (span.pixel + most) * self.channels + i)
             add_moments(self.x, self.channels, span, moments)
             span.pixel += most
 

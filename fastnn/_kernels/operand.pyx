@@ -21,6 +21,7 @@ from fastnn._kernels.simd cimport (
 
 cdef enum:
     RUN = 32  # pixels that are walked one channel vector at a time, few enough to stay in L1
+    AHEAD = 1024  # floats; the processor's own prefetching stops at each page
 
 
 cdef class Choices:
@@ -69,6 +70,10 @@ cdef Source pending(ndarray affine, bint relu, Py_ssize_t channels) except *:
     return source
 
 
+cdef inline Py_ssize_t pixels_ahead(Py_ssize_t channels) noexcept nogil:
+    return <int>AHEAD // <int>min(channels, AHEAD)
+
+
 cdef inline void read_as(
     Source source, Span span, float* target, Py_ssize_t pitch, bint has_affine, bint has_err
 ) noexcept nogil:
@@ -78,11 +83,15 @@ cdef inline void read_as(
     cdef const float* affine = source.affine + span.channel
     cdef vec floor = splat(0 if source.relu else -INFINITY)
     cdef vec value
-    cdef Py_ssize_t _pixel, c
+    cdef Py_ssize_t _pixel, c, ahead = pixels_ahead(source.channels)
     for _pixel in range(span.pixels):
         for c from 0 <= c < whole by LANES:
             value = value_at(&source, at + c, LANES, affine + c, row, has_affine, has_err)
             store(target + c, at_least(value, floor))
+            prefetch(source.data + at + c + ahead * source.channels)
+            prefetch(target + c + ahead * pitch)
+            if has_err:
+                prefetch(source.err + at + c + ahead * source.channels)
         if whole < span.channels:
             c = whole
             value = value_at(
@@ -132,7 +141,9 @@ cdef Source folded(const Source* thin, Py_ssize_t pixel, float* affine) noexcept
     return source
 
 
-cdef void read_rows(const Source* source, Span span, float* target, Py_ssize_t pitch) noexcept nogil:
+cdef void read_rows(
+    const Source* source, Span span, float* target, Py_ssize_t pitch
+) noexcept nogil:
     if source.err:
         read_as(source[0], span, target, pitch, True, True)
     elif source.affine:
@@ -145,14 +156,14 @@ cdef void read_unrouted(
     const Source* source, Span span, float* target, Py_ssize_t pitch
 ) noexcept nogil:
     cdef float[5 * LANES] affine
-    cdef Py_ssize_t i, rows, fold
+    cdef Py_ssize_t i, rows, fold, room = span.channels if pitch % LANES else padded(span.channels)
     cdef Source wide
     if not source.data:
         if pitch == span.channels:
             memset(target, 0, span.pixels * pitch * sizeof(float))
             return
         for i in range(span.pixels):
-            memset(target + i * pitch, 0, min(padded(span.channels), pitch) * sizeof(float))
+            memset(target + i * pitch, 0, room * sizeof(float))
         return
     if is_thin(source.channels) and pitch == source.channels and span.pixels >= LANES:
         wide, fold = folded(source, span.pixel, affine), LANES // pitch
@@ -193,11 +204,13 @@ cdef inline void write_column(
     Py_ssize_t pitch,
 ) noexcept nogil:
     cdef Lanes lanes = lanes_of(&source, c)
-    cdef Py_ssize_t i, at = pixel * source.channels + c
+    cdef Py_ssize_t i, at = pixel * source.channels + c, run = pixels * source.channels
     for i in range(pixels):
-        prefetch(source.data + at + RUN * source.channels)
+        prefetch(err + (i + pixels) * pitch)
+        if lanes.reads_back:
+            prefetch(source.data + at + run)
         if sink.data:
-            prefetch(sink.data + at + RUN * source.channels)
+            prefetch(sink.data + at + run)
         sink_gradient(&lanes, source.data, sink, at, left, load_some(err + i * pitch, left))
         at += source.channels
     add_sums(&lanes, sink, source.channels, c, left)
@@ -231,13 +244,30 @@ cdef void write_gradient(
     write_rows(source, sink, span, err, pitch)
 
 
+cdef inline void copy_rows(
+    const float* rows, Py_ssize_t pitch, Span span, float* data, Py_ssize_t channels
+) noexcept nogil:
+    cdef Py_ssize_t i, c, left, ahead = pixels_ahead(channels) * channels
+    cdef float* target
+    for i in range(span.pixels if data else 0):
+        target = data + (span.pixel + i) * channels + span.channel
+        for c from 0 <= c < span.channels by LANES:
+            prefetch(target + c + ahead)
+            left = span.channels - c
+            store_some(target + c, load_some(rows + i * pitch + c, left), left)
+
+
 cdef void write_rows(
     const Source* source, const Sink* sink, Span span, const float* err, Py_ssize_t pitch
 ) noexcept nogil:
     cdef Py_ssize_t first, count, c, whole = span.channels - span.channels % LANES
+    cdef Py_ssize_t run = min(max(2 * pixels_ahead(source.channels), 6), RUN)
     cdef const float* rows
-    for first from 0 <= first < span.pixels by RUN:
-        count = min(span.pixels - first, RUN)
+    if not (source.affine or source.relu or sink.addend):
+        copy_rows(err, pitch, span, sink.data, source.channels)
+        return
+    for first from 0 <= first < span.pixels by run:
+        count = min(span.pixels - first, run)
         rows = err + first * pitch
         for c from 0 <= c < whole by LANES:
             write_column(

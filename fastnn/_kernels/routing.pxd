@@ -71,7 +71,7 @@ cdef inline void add_routed_by_element(
     cdef Axis down = source.route.down, across = source.route.across
     cdef Py_ssize_t top = span.pixel // across.size
     cdef Py_ssize_t bottom = (span.pixel + span.pixels - 1) // across.size
-    cdef Py_ssize_t image, above, i, j, c, at, corner, pixel
+    cdef Py_ssize_t image, above, i, _j, c, at, corner, pixel
     cdef const float* gains = gains_of(&source, span)
     for image in range(top // down.size, bottom // down.size + 1):
         above = image * down.size
@@ -80,7 +80,7 @@ cdef inline void add_routed_by_element(
         ):
             at = (image * down.out + i) * across.out * source.channels + span.channel
             corner = (above + i * down.stride - down.before) * across.size - across.before
-            for j in range(across.out):
+            for _j in range(across.out):
                 for c in range(span.channels):
                     pixel = corner + <Py_ssize_t>source.route.taps[at + c] - span.pixel
                     if <size_t>pixel < <size_t>span.pixels:

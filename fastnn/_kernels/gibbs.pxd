@@ -13,8 +13,8 @@ cdef enum Measure:  # what a half step sums over each row's units
     SQUARED_ERROR  # of the means, from `reference`
     LOG_NORMALISER  # at the activation, less that at `earlier` times the activation
 
-cdef enum:
-    LOADING, STEPPING, OWN_PHASES  # what `Machine.work` does; a subclass numbers on from the last
+cdef enum:  # what `Machine.work` does; a subclass numbers on from the last
+    LOADING, FINDING_TERMS, STEPPING, OWN_PHASES
 
 cdef struct Layer:
     Kind kind
@@ -38,6 +38,7 @@ cdef struct HalfStep:
     uint64_t key
     float scale
     const float* bias
+    Py_ssize_t bias_step  # from row to row
     float* means  # (rows, pitch) or NULL
     Measure measure
     const float* reference  # (rows, pitch)
@@ -69,11 +70,13 @@ cdef class Machine(Job):
     cdef HalfStep step
     cdef Py_ssize_t width, strips, blocks  # how the half step is cut into items
     cdef float* measures  # (strips, capacity)
+    cdef float* terms  # of a step down, (words, strips, rows, STRIP); or NULL
 
     cdef float* zeros(self, Py_ssize_t size) except NULL
     cdef Layer new_layer(self, Kind kind, bias) except *
     cdef States new_states(self, const Layer* layer, Py_ssize_t batches=*) except *
     cdef int reserve_scratch(self, Py_ssize_t size) except -1
+    cdef int keep_to_own_panels(self) except -1
     cdef void launch(self, int phase, Py_ssize_t items) noexcept nogil
     cdef Py_ssize_t blocks_for(self, Py_ssize_t strips, Py_ssize_t rows) noexcept nogil
     cdef HalfStep plain_step(self, bint up, const States* source, States* target) noexcept nogil

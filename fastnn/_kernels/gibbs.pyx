@@ -3,6 +3,11 @@
 The weights exist once, in panels of hidden units. Going down, each block is transposed into L1 as
 it is needed. Binary states are also kept as bits, and their product is a sum of the rows of weights
 whose bit is set. Bias, activation and sampling follow while a block of the product is in cache.
+
+Going up, and in an update, a thread keeps to its own panels. Going down it would need a part of
+every panel, fresh from the other cores' caches, which for few rows costs more than the product. So
+there it multiplies its own panels, a word of hidden units at a time, and those terms are added up
+afterwards. The sums have the same order either way.
 """
 
 from collections import namedtuple
@@ -18,7 +23,6 @@ from fastnn._kernels.gemm cimport (
     Panels,
     Product,
     multiply,
-    padded_rows,
     pitch_for,
     product_of,
     row_major,
@@ -58,8 +62,14 @@ cdef enum:
     STRIP_VECTORS = 8  # sums in flight, which hide the latency of an addition
     STRIP = STRIP_VECTORS * LANES  # a WORD of rows this wide fits L1
     MOST_ROWS = 128  # in a work item
-    LEAST_ROWS = 16
+    LEAST_ROWS = 12
+    FEW_ROWS = 40  # whose terms are clearly smaller than the weights
     SIGNAL_CYCLES = 200_000_000  # between looks for Ctrl-C, each of which waits for the GIL
+
+cdef struct Patch:
+    # A block of a half step: the rows from `top` to `bottom`, and the units from `first` to `end`.
+    Py_ssize_t top, bottom, first, end
+    float* sums  # (rows, STRIP)
 
 Model = namedtuple("Model", "panels visible_bias hidden_bias visible hidden")  # the last are Kinds
 
@@ -100,17 +110,17 @@ cdef inline void sum_rows_of(
     cdef int j
     for row in range(rows):
         for j in range(vectors):
-            sums[j] = load(out + j * LANES) if add else splat(0)
+            sums[j] = splat(0)
         bits = words[row]
         while bits:
-            chosen = weights.data + lowest_bit(bits) * weights.row_step
+            chosen = weights.data + lowest_bit(bits) * PANEL
             bits &= bits - 1
             for j in range(vectors):
                 sums[j] = sums[j] + load(
                     chosen + j // TILE_VECTORS * weights.panel_step + j % TILE_VECTORS * LANES
                 )
         for j in range(vectors):
-            store(out + j * LANES, sums[j])
+            store(out + j * LANES, sums[j] + load(out + j * LANES) if add else sums[j])
         out += STRIP
 
 
@@ -129,7 +139,7 @@ cdef void sum_rows(
 cdef void transpose_block(
     Panels weights, Py_ssize_t hidden, Py_ssize_t depth, Py_ssize_t columns, float* target
 ) noexcept nogil:
-    """Writes (depth, STRIP): the first `columns` visible units' weights, from unit `hidden` on."""
+    """Writes panels of WORD rows: `columns` visible units' weights, from unit `hidden` on."""
     cdef vec square[LANES]
     cdef const float* source
     cdef Py_ssize_t j, k
@@ -141,7 +151,7 @@ cdef void transpose_block(
                 square[i] = load(source + i * PANEL + k % PANEL)
             transpose(square)
             for i in range(LANES):
-                store(target + (k + i) * STRIP + j, square[i])
+                store(target + (j // PANEL * WORD + k + i) * PANEL + j % PANEL, square[i])
 
 
 cdef inline vec log_normaliser(Kind kind, vec activation) noexcept nogil:
@@ -172,54 +182,75 @@ cdef inline void store_bits(
     memcpy(word + unit % WORD // 8, &bits, PANEL // 8)
 
 
-cdef inline float respond(
-    Machine machine, const Layer* layer, Kind kind, const float* sums, Py_ssize_t row,
-    Py_ssize_t first, Py_ssize_t end,
+cdef inline void activate(HalfStep step, Kind kind, Patch patch, float* measures) noexcept nogil:
+    """Turns the sums into activations, and those of binary units on into probabilities. A pass of
+    its own lets the processor overlap many sigmoids."""
+    cdef Py_ssize_t row, unit
+    cdef const float* bias
+    cdef float* sums
+    cdef vec activation, gain, total
+    for row in range(patch.top, patch.bottom):
+        sums, bias = patch.sums + (row - patch.top) * STRIP, step.bias + row * step.bias_step
+        total = splat(0)
+        for unit from patch.first <= unit < patch.end by LANES:
+            activation = load(sums) * splat(step.scale) + load_some(bias + unit, patch.end - unit)
+            store(sums, sigmoid(activation) if kind == BINARY else activation)
+            sums += LANES
+            if step.measure == LOG_NORMALISER:
+                gain = log_normaliser(kind, activation)
+                gain = gain - log_normaliser(kind, activation * splat(step.earlier))
+                total = total + choose(first_lanes(patch.end - unit), gain, splat(0))
+        if step.measure == LOG_NORMALISER:
+            measures[row] = first_lane(lane_sum(total))
+
+
+cdef inline void respond(
+    Machine machine, const Layer* layer, Kind kind, Patch patch, float* measures
 ) noexcept nogil:
-    """Turns one row's `sums` into the units from `first` to `end`. Returns their measure."""
+    """Turns what `activate` left into means and draws."""
     cdef HalfStep step = machine.step
-    cdef uint64_t bits, key = subkey(step.key, machine.first_row + row)
-    cdef Py_ssize_t panel, unit, at
-    cdef vec activation, mean, state, noise, spare, change, zero = splat(0), total = zero
+    cdef float* values = step.target.values if step.target else NULL
+    cdef const float* activations
+    cdef uint64_t bits, key
+    cdef Py_ssize_t row, panel, unit, at, first_row = machine.first_row
+    cdef vec activation, mean, state, noise, spare, miss, total, zero = splat(0)
     cdef mask kept, on
     cdef int j
-    for panel from first <= panel < end by PANEL:
-        bits = 0
-        for j in range(TILE_VECTORS):
-            unit = panel + j * LANES
-            if unit >= end:
-                break
-            at, kept = row * layer.pitch + unit, kept_units(layer, machine.first_row + row, unit)
-            activation = load(sums + unit - first) * splat(step.scale) + load(step.bias + unit)
-            if kind == BINARY:
-                mean = sigmoid(activation)
-            else:
+    for row in range(patch.top, patch.bottom):
+        activations = patch.sums + (row - patch.top) * STRIP
+        key, total = subkey(step.key, first_row + row), zero
+        for panel from patch.first <= panel < patch.end by PANEL:
+            bits = 0
+            for j in range(TILE_VECTORS):
+                unit = panel + j * LANES
+                if unit >= patch.end:
+                    break
+                at, activation = row * layer.pitch + unit, load(activations + unit - patch.first)
+                kept = kept_units(layer, first_row + row, unit)
                 mean = at_least(activation, zero) if kind == RECTIFIED else activation
-            state = mean = choose(kept, mean, zero)
+                state = mean = choose(kept, mean, zero)
+                if step.sample and kind == BINARY:
+                    on = less(uniform(key, <uint32_t>unit), mean)
+                    state = choose(on, splat(1), zero)
+                    bits |= lane_bits(on) << (j * LANES)
+                elif step.sample:
+                    noise = spare if j % 2 else normal_pair(key, <uint32_t>unit, &spare)
+                    if kind == RECTIFIED:
+                        noise = noise * square_root(sigmoid(activation))
+                        state = choose(kept, at_least(activation + noise, zero), zero)
+                    else:
+                        state = choose(kept, activation + noise, zero)
+                if step.means:
+                    store(step.means + at, mean)
+                if values:
+                    store(values + at, state)
+                if step.measure == SQUARED_ERROR:
+                    miss = mean - load(step.reference + at)
+                    total = total + miss * miss
             if step.sample and kind == BINARY:
-                on = less(uniform(key, <uint32_t>unit), mean)
-                state = choose(on, splat(1), zero)
-                bits |= lane_bits(on) << (j * LANES)
-            elif step.sample:
-                noise = spare if j % 2 else normal_pair(key, <uint32_t>unit, &spare)
-                if kind == RECTIFIED:
-                    state = at_least(activation + noise * square_root(sigmoid(activation)), zero)
-                else:
-                    state = activation + noise
-                state = choose(kept, state, zero)
-            if step.means:
-                store(step.means + at, mean)
-            if step.target:
-                store(step.target.values + at, state)
-            if step.measure == SQUARED_ERROR:
-                change = mean - load(step.reference + at)
-                total = total + change * change
-            elif step.measure == LOG_NORMALISER:
-                change = log_normaliser(kind, activation * splat(step.earlier))
-                total = total + choose(kept, log_normaliser(kind, activation) - change, zero)
-        if step.sample and kind == BINARY:
-            store_bits(step.target, machine.capacity, row, panel, bits)
-    return first_lane(lane_sum(total)) if step.measure else 0
+                store_bits(step.target, machine.capacity, row, panel, bits)
+        if step.measure == SQUARED_ERROR:
+            measures[row] = first_lane(lane_sum(total))
 
 
 cdef class Machine(Job):
@@ -264,6 +295,13 @@ cdef class Machine(Job):
             self.scratch = data_of(self.arrays[len(self.arrays) - 1])
         return 0
 
+    cdef int keep_to_own_panels(self) except -1:
+        """Worth it if the weights change between half steps."""
+        cdef Py_ssize_t words = ceil_div(self.hidden.units, WORD)
+        if self.threads > 1 and words > 1 and self.capacity <= FEW_ROWS:
+            self.terms = self.zeros(words * round_up(self.visible.units, STRIP) * self.capacity)
+        return 0
+
     cdef void launch(self, int phase, Py_ssize_t items) noexcept nogil:
         self.phase = phase
         self.share(items, self.threads if items > 1 else 1, self.scratch, self.scratch_size)
@@ -271,6 +309,8 @@ cdef class Machine(Job):
     cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
         if self.phase == LOADING:
             self.load_row(item)
+        elif self.phase == FINDING_TERMS:
+            find_term(self, item, scratch)
         else:
             self.step_block(item, scratch)
 
@@ -313,7 +353,7 @@ cdef class Machine(Job):
         cdef float dropout = self.visible.dropout if up else self.hidden.dropout
         cdef const float* bias = self.hidden.bias if up else self.visible.bias
         return HalfStep(
-            up, source, target, False, 0, 1 / (1 - dropout), bias, NULL, NOTHING, NULL, 0
+            up, source, target, False, 0, 1 / (1 - dropout), bias, 0, NULL, NOTHING, NULL, 0
         )
 
     cdef int take(self, HalfStep step) except -1 nogil:
@@ -330,27 +370,30 @@ cdef class Machine(Job):
         self.blocks = max(self.blocks_for(self.strips, self.rows), ceil_div(self.rows, MOST_ROWS))
         if step.target:
             step.target.binary = step.sample and layer.kind == BINARY
+        if self.terms and not step.up:
+            self.launch(FINDING_TERMS, ceil_div(self.hidden.units, WORD) * self.strips)
         self.launch(STEPPING, self.strips * self.blocks)
         return 0
 
     cdef void step_block(self, Py_ssize_t item, float* scratch) noexcept nogil:
         cdef Layer layer = self.hidden if self.step.up else self.visible
         cdef Py_ssize_t strip = item // self.blocks, block = item % self.blocks
-        cdef Py_ssize_t first = strip * self.width, end = min(first + self.width, layer.units)
-        cdef Py_ssize_t row, top = self.rows * block // self.blocks
-        cdef Py_ssize_t bottom = self.rows * (block + 1) // self.blocks
+        cdef Patch patch = Patch(
+            self.rows * block // self.blocks, self.rows * (block + 1) // self.blocks,
+            strip * self.width, min((strip + 1) * self.width, layer.units), scratch,
+        )
         cdef float* measures = self.measures + strip * self.capacity
-        cdef const float* sums
-        cdef float measure
-        weigh(self, top, bottom - top, first, end - first, scratch)
-        for row in range(top, bottom):
-            sums = scratch + (row - top) * STRIP
-            if layer.kind == BINARY:
-                measure = respond(self, &layer, BINARY, sums, row, first, end)
-            else:
-                measure = respond(self, &layer, layer.kind, sums, row, first, end)
-            if self.step.measure:
-                measures[row] = measure
+        cdef Py_ssize_t depth = self.visible.units if self.step.up else self.hidden.units
+        if self.terms and not self.step.up:
+            add_terms(self, patch)
+        else:
+            weigh(self, patch, 0, depth, scratch + MOST_ROWS * STRIP)
+        if layer.kind == BINARY:
+            activate(self.step, BINARY, patch, measures)
+            respond(self, &layer, BINARY, patch, measures)
+        else:
+            activate(self.step, layer.kind, patch, measures)
+            respond(self, &layer, layer.kind, patch, measures)
 
     cdef double measured(self, Py_ssize_t row) noexcept nogil:
         """What the last half step measured for a row."""
@@ -381,9 +424,9 @@ cdef class Machine(Job):
     def update(self, bint hidden, key=None, float scale=1, bias=None, earlier=None):
         """Sets one layer from the other: to draws if there is a `key`, or else to the means.
 
-        `scale` multiplies the weights, and `bias` replaces the layer's own from now on. With
-        `earlier`, it returns for each chain by how much the layer's log normaliser exceeds that at
-        `earlier` times its activation.
+        `scale` multiplies the weights, and `bias`, one for all chains or a row for each, stands in
+        for the layer's own. With `earlier`, it returns for each chain by how much the layer's log
+        normaliser exceeds that at `earlier` times its activation.
         """
         cdef Layer layer = self.hidden if hidden else self.visible
         cdef States* target = &self.hidden_states if hidden else &self.visible_states
@@ -392,7 +435,8 @@ cdef class Machine(Job):
         cdef Py_ssize_t row
         step.scale = scale
         if bias is not None:
-            memcpy(layer.bias, floats(bias, layer.units), layer.units * sizeof(float))
+            step.bias_step = layer.units if bias.ndim == 2 else 0
+            step.bias = floats(bias, layer.units * (self.rows if step.bias_step else 1))
         if key is not None:
             step.sample, step.key = True, key
         if earlier is not None:
@@ -414,34 +458,54 @@ cdef inline double cycles_of(Machine machine) noexcept nogil:
 
 
 cdef void weigh(
-    Machine machine, Py_ssize_t top, Py_ssize_t rows, Py_ssize_t first, Py_ssize_t columns,
-    float* sums,
+    Machine machine, Patch patch, Py_ssize_t start, Py_ssize_t stop, float* scratch
 ) noexcept nogil:
-    """Writes a block of the half step's product to `sums` (MOST_ROWS, STRIP), with WORD more rows
-    after it as scratch."""
+    """The patch's product over the source's units from `start`, which begins a word, to `stop`.
+    `scratch` is (WORD, STRIP)."""
     cdef bint up = machine.step.up
     cdef States source = machine.step.source[0]
-    cdef Layer layer = machine.visible if up else machine.hidden
+    cdef Py_ssize_t pitch = machine.visible.pitch if up else machine.hidden.pitch
+    cdef Py_ssize_t rows = patch.bottom - patch.top, columns = patch.end - patch.first
+    cdef Py_ssize_t k, depth, most = stop - start if up and not source.binary else WORD
     cdef Panels block, weights = Panels(machine.weights, PANEL, machine.panel_step, up)
-    cdef Py_ssize_t k, depth, most = layer.units if up and not source.binary else WORD
+    cdef const uint64_t* words
     cdef Product product
-    weights.data += first // PANEL * weights.panel_step if up else first * PANEL
-    for k from 0 <= k < layer.units by most:
-        depth = min(layer.units - k, most)
+    weights.data += patch.first // PANEL * weights.panel_step if up else patch.first * PANEL
+    for k from start <= k < stop by most:
+        depth = min(stop - k, most)
         if up:
             block = weights
             block.data += k * PANEL
         else:
-            transpose_block(weights, k, depth, columns, sums + MOST_ROWS * STRIP)
-            block = padded_rows(sums + MOST_ROWS * STRIP, STRIP)
+            transpose_block(weights, k, depth, columns, scratch)
+            block = Panels(scratch, PANEL, WORD * PANEL, False)
         if source.binary:
-            sum_rows(
-                source.bits + k // WORD * machine.capacity + top, rows, block, columns, sums, k > 0
-            )
+            words = source.bits + k // WORD * machine.capacity + patch.top
+            sum_rows(words, rows, block, columns, patch.sums, k > start)
         else:
             product = product_of(
-                rows, columns, depth, row_major(source.values + top * layer.pitch + k, layer.pitch),
-                block, row_major(sums, STRIP),
+                rows, columns, depth, row_major(source.values + patch.top * pitch + k, pitch),
+                block, row_major(patch.sums, STRIP),
             )
-            product.accumulate = k > 0
+            product.accumulate = k > start
             multiply(&product)
+
+
+cdef void find_term(Machine machine, Py_ssize_t item, float* scratch) noexcept nogil:
+    """What one word of hidden units adds to one strip of visible ones."""
+    cdef Py_ssize_t start = item // machine.strips * WORD, first = item % machine.strips * STRIP
+    cdef float* term = machine.terms + item * machine.rows * STRIP
+    cdef Patch patch = Patch(0, machine.rows, first, min(first + STRIP, machine.visible.units), term)
+    weigh(machine, patch, start, min(start + WORD, machine.hidden.units), scratch)
+
+
+cdef void add_terms(Machine machine, Patch patch) noexcept nogil:
+    cdef Py_ssize_t i, word, size = machine.rows * STRIP
+    cdef const float* terms = machine.terms + patch.first // STRIP * size + patch.top * STRIP
+    cdef vec total
+    for i from 0 <= i < (patch.bottom - patch.top) * STRIP by LANES:
+        if i % STRIP < patch.end - patch.first:
+            total = load(terms + i)
+            for word in range(1, ceil_div(machine.hidden.units, WORD)):
+                total = total + load(terms + word * machine.strips * size + i)
+            store(patch.sums + i, total)

@@ -42,7 +42,6 @@ from fastnn._kernels.simd cimport (
 cdef enum:
     FINDING_GRADIENTS = OWN_PHASES
     APPLYING_GRADIENTS
-    UPDATING_BIASES
     GRADIENT_ROWS = 48  # of a panel's gradient, held at a time
 
 cdef enum:  # a batch's random streams; the Gibbs steps take those from the last on
@@ -54,9 +53,11 @@ cdef struct Rule:
     float rate, momentum, l1, l2, cap
 
 cdef struct Block:
-    # The weights of the visible units `top` to `bottom`, in the panel from hidden unit `first`.
-    Py_ssize_t first, top, bottom
-    Py_ssize_t at  # where they start
+    # A work item: the weights between the visible units from `top` to `bottom` and one panel's
+    # hidden units, and a share of the biases. The hidden ones go with the panel's top block.
+    Py_ssize_t top, bottom, first, columns
+    Py_ssize_t at  # where the weights start
+    Py_ssize_t bias_start, bias_stop  # of the visible ones
 
 
 cdef inline void ascend(
@@ -145,6 +146,7 @@ cdef class Trainer(Machine):
         if add_up:
             self.gradient = self.visible_gradient + visible
         self.reserve_scratch((2 * self.capacity + GRADIENT_ROWS) * PANEL)
+        self.keep_to_own_panels()
 
     def biases(self):
         """Copies of the visible and the hidden one."""
@@ -204,7 +206,8 @@ cdef class Trainer(Machine):
                     self.statistics.fill(0)
                 self.add_up(self.statistics)
             self.launch(APPLYING_GRADIENTS, self.strips * self.blocks)
-        self.launch(UPDATING_BIASES, 1)
+        if self.sparsity_cost:
+            self.update_activity()
         self.steps += 1
         return self.batch_error[0]
 
@@ -252,23 +255,30 @@ cdef class Trainer(Machine):
         return error
 
     cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
-        cdef Block block
-        if self.phase == FINDING_GRADIENTS:
-            self.find_gradient(self.block_of(item), scratch)
-            self.find_visible_gradient(item, self.strips * self.blocks)
-        elif self.phase == APPLYING_GRADIENTS:
-            block = self.block_of(item)
-            self.ascend_weights(block.at, self.gradient + block.at, block.bottom - block.top)
-        elif self.phase == UPDATING_BIASES:
-            self.update_biases()
-        else:
+        if self.phase < OWN_PHASES:
             Machine.work(self, item, scratch)
+            return
+        cdef Block block = self.block_of(item)
+        if self.phase == FINDING_GRADIENTS:
+            self.find_gradient(block, scratch)
+            self.find_visible_gradient(block)
+        else:
+            self.ascend_weights(block.at, self.gradient + block.at, block.bottom - block.top)
+        if self.phase == APPLYING_GRADIENTS or not self.gradient:
+            self.ascend_biases(block)
 
     cdef Block block_of(self, Py_ssize_t item) noexcept nogil:
-        cdef Py_ssize_t panel = item // self.blocks, block = item % self.blocks
-        cdef Py_ssize_t top = self.visible.units * block // self.blocks
-        cdef Py_ssize_t bottom = self.visible.units * (block + 1) // self.blocks
-        return Block(panel * PANEL, top, bottom, panel * self.panel_step + top * PANEL)
+        cdef Py_ssize_t panel = item // self.blocks, part = item % self.blocks
+        cdef Py_ssize_t vectors = ceil_div(self.visible.units, LANES)
+        cdef Block block
+        block.first = panel * PANEL
+        block.columns = min(round_up(self.hidden.units, LANES) - block.first, PANEL)
+        block.top = self.visible.units * part // self.blocks
+        block.bottom = self.visible.units * (part + 1) // self.blocks
+        block.at = panel * self.panel_step + block.top * PANEL
+        block.bias_start = vectors * item // (self.strips * self.blocks) * LANES
+        block.bias_stop = vectors * (item + 1) // (self.strips * self.blocks) * LANES
+        return block
 
     cdef void find_gradient(self, Block block, float* scratch) noexcept nogil:
         """Stores it if there are other shares to add, and otherwise applies it at once."""
@@ -276,18 +286,17 @@ cdef class Trainer(Machine):
         cdef bint bare = rule.momentum == rule.l1 == rule.l2 == 0 and rule.cap == INFINITY
         cdef bint plain = bare and self.gradient == NULL  # then the product is the whole update
         cdef bint piecewise = not bare and self.gradient == NULL
-        cdef Py_ssize_t columns = min(round_up(self.hidden.units, LANES) - block.first, PANEL)
         cdef Py_ssize_t unit, at, most = GRADIENT_ROWS if piecewise else block.bottom - block.top
         cdef float* piece = scratch + 2 * self.rows * PANEL
         cdef float* whole = self.weights if plain else self.gradient
         cdef Product product
-        self.stack_hidden(block.first, columns, rule.rate if plain else 1, scratch, block.top == 0)
-        if piecewise and columns < PANEL:  # the padding's weights must stay 0
+        self.stack_hidden(block, rule.rate if plain else 1, scratch)
+        if piecewise and block.columns < PANEL:  # the padding's weights must stay 0
             memset(piece, 0, GRADIENT_ROWS * PANEL * sizeof(float))
         for unit from block.top <= unit < block.bottom by most:
             at = block.at + (unit - block.top) * PANEL
             product = product_of(
-                min(block.bottom - unit, most), columns, 2 * self.rows,
+                min(block.bottom - unit, most), block.columns, 2 * self.rows,
                 transposed(row_major(self.data.values + unit, self.visible.pitch)),
                 padded_rows(scratch, PANEL),
                 row_major(piece if piecewise else whole + at, PANEL),
@@ -303,16 +312,14 @@ cdef class Trainer(Machine):
         cdef float* velocity = self.velocity + at if self.velocity else NULL
         ascend(self.rule, self.weights + at, velocity, gradient, rows * PANEL)
 
-    cdef void stack_hidden(
-        self, Py_ssize_t first, Py_ssize_t columns, float scale, float* target, bint with_means
-    ) noexcept nogil:
+    cdef void stack_hidden(self, Block block, float scale, float* target) noexcept nogil:
         """Writes a panel of scale * [h+; -h-] / batch_rows, with sparsity's pull added to h+."""
         cdef vec pull, positive, negative, active, surplus
         cdef vec share = splat(1.0 / self.batch_rows), weight = splat(scale) * share
-        cdef Py_ssize_t j, row, rows = self.rows, pitch = self.hidden.pitch
+        cdef Py_ssize_t j, row, rows = self.rows, pitch = self.hidden.pitch, first = block.first
         cdef const float* positives = self.positive + first
         cdef const float* negatives = self.negative + first
-        for j from 0 <= j < columns by LANES:
+        for j from 0 <= j < block.columns by LANES:
             pull = splat(self.sparsity_target) - load(self.activity + first + j)
             pull = choose(first_lanes(self.hidden.units - first - j), pull, splat(0))
             pull = pull * splat(self.sparsity_cost)
@@ -323,28 +330,37 @@ cdef class Trainer(Machine):
                 active, surplus = active + positive, surplus + (positive - negative)
                 store(target + row * PANEL + j, (positive + pull) * weight)
                 store(target + (rows + row) * PANEL + j, -negative * weight)
-            if with_means:
+            if block.top == 0:
                 store(self.batch_activity + first + j, active * share)
                 store(self.hidden_gradient + first + j, (surplus + pull * splat(rows)) * share)
 
-    cdef void find_visible_gradient(self, Py_ssize_t part, Py_ssize_t parts) noexcept nogil:
+    cdef void find_visible_gradient(self, Block block) noexcept nogil:
         cdef Py_ssize_t j, row, rows = self.rows, pitch = self.visible.pitch
-        cdef Py_ssize_t vectors = ceil_div(self.visible.units, LANES)
         cdef const float* column
         cdef vec total
-        for j in range(vectors * part // parts, vectors * (part + 1) // parts):
-            column, total = self.data.values + j * LANES, splat(0)
+        for j from block.bias_start <= j < block.bias_stop by LANES:
+            column, total = self.data.values + j, splat(0)
             for row in range(rows):
                 total = total + (load(column + row * pitch) - load(column + (rows + row) * pitch))
-            store(self.visible_gradient + j * LANES, total / splat(self.batch_rows))
+            store(self.visible_gradient + j, total / splat(self.batch_rows))
 
-    cdef void update_biases(self) noexcept nogil:
+    cdef void ascend_biases(self, Block block) noexcept nogil:
         cdef Rule rule = self.rule
-        cdef Py_ssize_t j, visible = self.visible.units, hidden = self.hidden.units
-        cdef vec activity, decay = splat(ACTIVITY_DECAY)
+        cdef Py_ssize_t i = block.bias_start, j = block.first
         rule.l1 = rule.l2 = 0
-        ascend(rule, self.visible.bias, self.visible_velocity, self.visible_gradient, visible)
-        ascend(rule, self.hidden.bias, self.hidden_velocity, self.hidden_gradient, hidden)
-        for j from 0 <= j < hidden by LANES:
+        ascend(
+            rule, self.visible.bias + i, self.visible_velocity + i, self.visible_gradient + i,
+            block.bias_stop - i,
+        )
+        if block.top == 0:
+            ascend(
+                rule, self.hidden.bias + j, self.hidden_velocity + j, self.hidden_gradient + j,
+                block.columns,
+            )
+
+    cdef void update_activity(self) noexcept nogil:
+        cdef Py_ssize_t j
+        cdef vec activity, decay = splat(ACTIVITY_DECAY)
+        for j from 0 <= j < self.hidden.units by LANES:
             activity = load(self.batch_activity + j) / splat(1 - self.hidden.dropout)
             store(self.activity + j, activity + decay * (load(self.activity + j) - activity))

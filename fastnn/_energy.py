@@ -12,14 +12,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fastnn._kernels.gibbs import Kind, Machine, Model
+from fastnn._kernels.gibbs import Kind, Machine, Model, to_panels
 from fastnn._seeding import new_key
-from fastnn._types import AnyArray, Array, Doubles
+from fastnn._types import AnyArray, Array, Doubles, Indices
 from fastnn._units import HIDDEN, VISIBLE
 
 MOST_ENUMERATED = 20  # units
 ENUMERATED_AT_ONCE = 1024  # states
-PILOT_SHARE = 0.1  # of the annealing steps, taken first to find a good start
+SCOUTS = 500  # chains that look for modes
+MOST_CHAINS = 100  # in one mixture, whose cost grows with their square
+PILOTS = (0.01, 0.1)  # shares of the annealing steps
+SMOOTHING = 0.02  # keeps every binary state within reach of a component
 
 
 def free_energy(machine: Machine, model: Model, x: Array) -> Doubles:
@@ -44,44 +47,90 @@ def exact_log_partition(model: Model) -> float:
         machine.load(layer, states)
         terms.append(_log_sum_exp(_dot(states, bias) + machine.update(not layer, earlier=0)))
     others = len(model.visible_bias if layer == HIDDEN else model.hidden_bias)
-    at_zero = _log_normaliser(model.visible, np.zeros(others))
+    at_zero = float(_log_normaliser(model.visible, np.zeros(others)))
     return _log_sum_exp(np.array(terms)) + at_zero - _energy_offset(model)
 
 
 def annealed_log_partition(
     model: Model, chains: int, steps: int, rng: np.random.Generator
 ) -> float:
-    """Annealed importance sampling, from independent visible units to the model.
+    """Annealed importance sampling, from a mixture of independent visible units to the model.
 
-    It is the more accurate the closer those units' means are to the model's, so a short first run
-    estimates them. The data play no part: a sample's likelihood must not depend on its batch.
+    A trained model's mass often lies in a narrow mode that annealing from one broad distribution
+    passes by, at a cost of tens of nats. So the mixture starts with a component wherever chains
+    from random states come to rest, and short pilot runs move the components to where the mass is.
+    The data play no part: a sample's likelihood must not depend on its batch.
     """
-    machine = Machine(model, chains)
-    _anneal(machine, model, model.visible_bias, math.ceil(steps * PILOT_SHARE), rng)
-    machine.update(VISIBLE, bias=model.visible_bias)
-    start = machine.states(VISIBLE).mean(axis=0)
-    if model.visible == Kind.BINARY:
-        start = 0.02 + 0.96 * start  # leaves every state within reach
-        start = np.log(start / (1 - start))
-    log_weights = _anneal(machine, model, start, steps, rng)
-    log_start = _log_normaliser(model.visible, start) + len(model.hidden_bias) * math.log(2)
-    return _log_sum_exp(log_weights) - math.log(chains) + log_start - _energy_offset(model)
+    groups = math.ceil(chains / MOST_CHAINS)
+    estimates = [_estimate(model, math.ceil(chains / groups), steps, rng) for _ in range(groups)]
+    return _log_sum_exp(np.array(estimates)) - math.log(groups)
+
+
+def _estimate(model: Model, chains: int, steps: int, rng: np.random.Generator) -> float:
+    machine = Machine(model, SCOUTS)
+    densities = rng.random((SCOUTS, 1))
+    states = rng.random((SCOUTS, len(model.hidden_bias))) < densities
+    machine.load(HIDDEN, states.astype(np.float32))
+    for _ in range(math.ceil(steps * PILOTS[0])):
+        machine.update(VISIBLE, new_key(rng))
+        machine.update(HIDDEN, new_key(rng))
+    components = _components(machine, model)
+    for share in PILOTS:
+        machine = Machine(model, len(components))
+        log_weights = _anneal(machine, model, components, math.ceil(steps * share), rng)
+        weights = np.exp(
+            (log_weights - log_weights.max()) / 2
+        ).cumsum()  # flattened: they are rough
+        chosen = weights.searchsorted((np.arange(chains) + 0.5) / chains * weights[-1])
+        components = _components(machine, model)[chosen]
+    log_weights = _anneal(Machine(model, chains), model, components, steps, rng)
+    at_start = len(model.hidden_bias) * math.log(2) - _energy_offset(model)
+    return _log_sum_exp(log_weights) - math.log(chains) + at_start
+
+
+def _components(machine: Machine, model: Model) -> Array:
+    """For each chain, the biases of independent visible units that are near it."""
+    machine.update(VISIBLE)
+    means = machine.states(VISIBLE).copy()
+    if model.visible == Kind.GAUSSIAN:
+        return means
+    means = SMOOTHING + (1 - 2 * SMOOTHING) * means
+    return np.log(means / (1 - means))
 
 
 def _anneal(
-    machine: Machine, model: Model, start: Array, steps: int, rng: np.random.Generator
+    machine: Machine, model: Model, components: Array, steps: int, rng: np.random.Generator
 ) -> Doubles:
-    """The chains' log weights. At stage t of 0 to 1 the weights and the hidden bias are t times
-    the model's, and the visible bias is that far on its way from `start`."""
-    way = model.visible_bias - start
-    log_weights = np.zeros(len(machine.states(VISIBLE)))
+    """The log weights of one chain from each component.
+
+    At stage t of 0 to 1, a chain's log density is t times the model's, before the hidden units are
+    summed out, plus 1 - t times its component's. It draws its component anew at every step.
+    """
+    chains, biases = len(components), np.vstack([components, model.visible_bias])
+    offsets = np.append(-_log_normaliser(model.visible, components), 0).astype(np.float32)
+    linear = Model(to_panels(biases.T), model.visible_bias, offsets, model.visible, Kind.GAUSSIAN)
+    scorer, log_weights = Machine(linear, chains), np.zeros(chains)
+    each = chosen = np.arange(chains)
     for step in range(steps):
         earlier, stage = step / steps, (step + 1) / steps
-        machine.update(VISIBLE, new_key(rng), earlier, start + np.float32(earlier) * way)
-        log_weights += np.einsum("ij,j->i", machine.states(VISIBLE), way) / steps
-        bias = np.float32(stage) * model.hidden_bias
+        bias = components[chosen]
+        bias *= 1 - earlier
+        bias += earlier * model.visible_bias
+        machine.update(VISIBLE, new_key(rng), earlier, bias)
+        bias = stage * model.hidden_bias
         log_weights += machine.update(HIDDEN, new_key(rng), stage, bias, earlier=earlier / stage)
+        scorer.load(VISIBLE, np.ascontiguousarray(machine.states(VISIBLE)))
+        scorer.update(HIDDEN)
+        scores = scorer.states(HIDDEN)  # the log density under each component, and v . b
+        log_weights += (scores[:, -1] - scores[each, chosen]) / steps
+        chosen = _draw((1 - stage) * scores[:, :-1], rng)
     return log_weights
+
+
+def _draw(logits: Array, rng: np.random.Generator) -> Indices:
+    """One column for each row."""
+    odds = np.exp(np.maximum(logits - logits.max(axis=1, keepdims=True), -50)).cumsum(axis=1)
+    return np.argmax(odds >= odds[:, -1:] * (1 - rng.random((len(odds), 1), np.float32)), axis=1)
 
 
 def _smaller_binary_bias(model: Model) -> Array:
@@ -96,12 +145,12 @@ def _all_states(units: int) -> Iterator[Array]:
         yield (numbers[:, None] >> np.arange(units) & 1).astype(np.float32)
 
 
-def _log_normaliser(kind: Kind, activations: AnyArray) -> float:
-    """Of independent units."""
-    activations = activations.astype(float)
-    if kind == Kind.BINARY:
-        return float(np.logaddexp(0, activations).sum())
-    return float((activations**2 + math.log(2 * math.pi)).sum() / 2)
+def _log_normaliser(kind: Kind, activations: AnyArray) -> Doubles:
+    """Of the independent units along the last axis."""
+    a = activations.astype(float)
+    each = np.logaddexp(0, a) if kind == Kind.BINARY else (a**2 + math.log(2 * math.pi)) / 2
+    total: Doubles = each.sum(axis=-1)
+    return total
 
 
 def _energy_offset(model: Model) -> float:

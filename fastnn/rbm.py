@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,12 +12,11 @@ import numpy as np
 from fastnn import _energy
 from fastnn._arrays import as_floats, check_samples
 from fastnn._kernels.gibbs import Kind, Machine, Model, from_panels, to_panels
-from fastnn._kernels.window import Weights
 from fastnn._options import Checked, choice, flag, whole
 from fastnn._ranks import Ranks
 from fastnn._samples import as_samples, check_sample_size
 from fastnn._seeding import generator, new_key
-from fastnn._types import AnyArray, Array, Grads, Seed, Shape
+from fastnn._types import AnyArray, Array, Seed, Shape
 from fastnn._units import HIDDEN, KINDS, VISIBLE, check_values
 from fastnn.contrastive import ContrastiveDivergence, Run
 from fastnn.layers.base import filled
@@ -49,7 +49,8 @@ class RBM(Perceptron):
     """
 
     pretraining = Checked(_as_pretraining)
-    _derived = ("_weights", "_model", "_default_log_partition")
+    _bias_name = "hidden_bias"
+    _derived = (*Perceptron._derived, "_model", "_default_log_partition")
 
     def __init__(
         self,
@@ -85,16 +86,6 @@ class RBM(Perceptron):
     def _trained_names(self) -> list[str]:
         return ["weight", "hidden_bias"]
 
-    @cached_property
-    def _weights(self) -> Weights:
-        return Weights(self._op, None, self._state["weight"], self._state["hidden_bias"])
-
-    def _name_gradients(
-        self, grads: Grads, prefix: str, spatial: Array, mixing: Array, bias: Array
-    ) -> None:
-        super()._name_gradients(grads, prefix, spatial, mixing, bias)
-        grads[prefix + "hidden_bias"] = bias
-
     # As a generative model.
 
     def _new_model(self) -> Model:
@@ -123,8 +114,9 @@ class RBM(Perceptron):
                 raise ValueError("x has no samples")
             check_sample_size(samples, self._in_shape, "x")
             key = new_key(seed)
-        plan = (len(samples), self.n_visible, self.n_hidden, options.epochs, options.batch_size)
-        ranks.require_same("(samples, n_visible, n_hidden, epochs, batch_size)", plan)
+        comparable = replace(options, lr=None) if callable(options.lr) else options
+        plan = (len(samples), self.n_visible, self.n_hidden, self.visible, self.hidden, comparable)
+        ranks.require_same("number of samples, units and options", plan)
         ranks.copy_state_from_first(self)
         key = ranks.from_first(key)
         with ranks.failing_together():

@@ -64,7 +64,18 @@ def test_annealing_agrees_with_enumeration(kind, x):
     rbm.pretrain(x, progress=False)
     exact = rbm.log_likelihood(x)
     assert exact.mean() > before + 5
-    assert 0 < np.abs(rbm.log_likelihood(x, exact=False, steps=2000) - exact).max() < 0.2
+    assert 0 < np.abs(rbm.log_likelihood(x, exact=False, steps=500) - exact).max() < 0.2
+
+
+def test_annealing_finds_a_narrow_mode():
+    """Most of the mass is on one state, which loses to all the others until late in the run."""
+    rbm = RBM(200, 8)
+    rbm.load_state(
+        {"weight": np.ones((200, 8)), "visible_bias": [-1] * 200, "hidden_bias": [-165] * 8}
+    )
+    assert rbm.log_likelihood(np.ones(200)) > -1
+    estimate = rbm.log_partition(exact=False, chains=150, steps=300)
+    assert estimate == pytest.approx(rbm.log_partition(), abs=0.2)
 
 
 def test_a_gaussian_density_integrates_to_one():

@@ -12,9 +12,7 @@ import numpy as np
 
 import fastnn as nn
 from bench.row import Row, Work
-from fastnn.contrastive import ContrastiveDivergence
 from fastnn.data import read_idx
-from fastnn.rbm import RBM
 
 FOLDER = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 SAMPLES = 10_000
@@ -39,9 +37,9 @@ class Problem(NamedTuple):
 
     def rbm(self, **options):
         nn.seed(0)
-        epoch = ContrastiveDivergence(1, self.batch, self.rate, self.k, **options)
+        epoch = nn.ContrastiveDivergence(1, self.batch, self.rate, self.k, **options)
         kinds = {"visible": self.visible, "hidden": self.hidden}
-        return RBM(self.visible_units, self.hidden_units, epoch, **kinds)
+        return nn.RBM(self.visible_units, self.hidden_units, epoch, **kinds)
 
 
 # Draws differ between libraries, so the common answer is the hidden means before training. Every

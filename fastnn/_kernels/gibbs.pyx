@@ -495,7 +495,8 @@ cdef void find_term(Machine machine, Py_ssize_t item, float* scratch) noexcept n
     """What one word of hidden units adds to one strip of visible ones."""
     cdef Py_ssize_t start = item // machine.strips * WORD, first = item % machine.strips * STRIP
     cdef float* term = machine.terms + item * machine.rows * STRIP
-    cdef Patch patch = Patch(0, machine.rows, first, min(first + STRIP, machine.visible.units), term)
+    cdef Py_ssize_t end = min(first + STRIP, machine.visible.units)
+    cdef Patch patch = Patch(0, machine.rows, first, end, term)
     weigh(machine, patch, start, min(start + WORD, machine.hidden.units), scratch)
 
 

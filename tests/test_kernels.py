@@ -93,6 +93,7 @@ TALL = {
     "conv": lambda: nn.Conv2D(20, (4, 3), padding="same"),
     "3x3 conv": lambda: nn.Conv2D(70, 3, padding="same"),
     "5x5 conv": lambda: nn.Conv2D(40, 5),
+    "conv with few filters": lambda: nn.Conv2D(1, (5, 2), dilation=2, padding="same"),
     "strided conv": lambda: nn.Conv2D(70, 3, stride=2),
     "skipping conv": lambda: nn.Conv2D(9, 1, stride=3),
     "pointwise conv": lambda: nn.Conv2D(140, 1),

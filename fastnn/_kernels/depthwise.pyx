@@ -18,7 +18,7 @@ from fastnn._kernels.simd cimport (
     store_some,
     vec,
 )
-from fastnn._kernels.window cimport Axis, Plan, Strip, WindowOp, as_table, output_of, patches
+from fastnn._kernels.window cimport Plan, Strip, WindowOp, as_table, margin, output_of, patches
 
 cdef enum:
     PIXELS = 8  # outputs summed side by side, to hide the latency of a multiply-add
@@ -87,20 +87,12 @@ cdef inline Filter forward_filter(
     )
 
 
-cdef inline Py_ssize_t margin(WindowOp op, const Plan* plan) noexcept nogil:
-    """How far a patch reaches from its first pixel."""
-    cdef Axis down = op.down, across = op.across
-    return plan.pitch * (
-        (down.kernel - 1) * down.dilation * plan.width + (across.kernel - 1) * across.dilation
-    )
-
-
 cdef inline Matrix spread_err(WindowOp op, const Plan* plan, const Strip* strip) noexcept nogil:
-    return Matrix(strip.work[SPREAD_ERR] + margin(op, plan), patches(strip), every(1))
+    return Matrix(strip.work[SPREAD_ERR] + margin(op, plan) * plan.pitch, patches(strip), every(1))
 
 
 cdef void size_backward_work(WindowOp op, Plan* plan) noexcept:
-    plan.work_sizes[SPREAD_ERR] = margin(op, plan) + plan.window_size
+    plan.work_sizes[SPREAD_ERR] = margin(op, plan) * plan.pitch + plan.window_size
     plan.work_sizes[INPUT_OFFSETS] = 2 * plan.images * plan.lines * op.across.size
 
 

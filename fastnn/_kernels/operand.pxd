@@ -12,6 +12,7 @@ from fastnn._kernels.simd cimport (
     load_some,
     round_up,
     splat,
+    store,
     store_some,
     vec,
 )
@@ -83,6 +84,14 @@ cdef inline Py_ssize_t padded(Py_ssize_t channels) noexcept nogil:
 cdef inline bint is_thin(Py_ssize_t channels) noexcept nogil:
     """Whether a vector holds several pixels. Unpadded rows are then folded into longer ones."""
     return 2 * channels <= LANES
+
+
+cdef inline void repeat_row(const float* row, Py_ssize_t channels, float* target) noexcept nogil:
+    """Fills a vector with copies of a thin row. It may spill into the next vector."""
+    cdef Py_ssize_t at
+    cdef vec value = load_some(row, channels)
+    for at from 0 <= at < LANES by channels:
+        store(target + at, value)
 
 
 cdef inline Lanes lanes_of(const Source* source, Py_ssize_t c) noexcept nogil:

@@ -119,14 +119,6 @@ cdef inline vec value_at(
     return value
 
 
-cdef inline void repeat_row(const float* row, Py_ssize_t channels, float* target) noexcept nogil:
-    """Fills a vector with copies of a thin row. It may spill into the next vector."""
-    cdef Py_ssize_t at
-    cdef vec value = load_some(row, channels)
-    for at from 0 <= at < LANES by channels:
-        store(target + at, value)
-
-
 cdef Source folded(const Source* thin, Py_ssize_t pixel, float* affine) noexcept nogil:
     """From `pixel` on, with as many pixels in a row as a vector holds. `affine` has 5 vectors."""
     cdef Source source = thin[0]

@@ -30,6 +30,7 @@ from fastnn._kernels.simd cimport (
     load,
     load_some,
     mask,
+    prefetch,
     splat,
     store,
     store_some,
@@ -39,6 +40,8 @@ from fastnn._kernels.window cimport Plan, Strip, WindowOp, output_of
 
 cdef enum:
     RUN_FLOATS = 4096  # of a global average, summed at a time
+    WIDEST_BLOCK = 1024  # channels; whole rows stream best
+    AHEAD = 1024  # floats
 
 cdef struct Patch:
     const float* first
@@ -62,27 +65,80 @@ cdef inline void choose_maximum(
             best, any_nan = at_least(best, value), any_nan | is_nan(value)
     best = choose(any_nan, splat(NAN), best * sign)
     store_some(plan.out + at + c, value_of(&lanes, best), left)
+    prefetch(plan.out + at + c + AHEAD // 2)
     if plan.chosen_taps:
         store_some(plan.chosen_taps + at + c, tap + splat(patch.tap), left)
         store_some(plan.chosen_values + at + c, best, left)
+        prefetch(plan.chosen_taps + at + c + AHEAD // 2)
+        prefetch(plan.chosen_values + at + c + AHEAD // 2)
 
 
-cdef inline void choose_maxima(
-    const Plan* plan, Patch patch, Py_ssize_t at, Py_ssize_t first, Py_ssize_t end, int side
+cdef inline void average(
+    const Plan* plan, Patch patch, Py_ssize_t at, Py_ssize_t c, Py_ssize_t left
 ) noexcept nogil:
-    cdef Py_ssize_t c, whole = end - (end - first) % LANES
+    """For one vector of channels, line by line, which keeps large sums accurate."""
+    cdef Lanes lanes = lanes_of(&plan.x, c)
+    cdef vec line_total, total = splat(0)
+    cdef Py_ssize_t i, j
+    cdef const float* line = patch.first + c
+    for i in range(patch.rows):
+        line_total = splat(0)
+        for j in range(patch.columns):
+            line_total = line_total + value_of(&lanes, load_some(line + j * patch.pitch, left))
+        total = total + line_total
+        line += patch.line
+    store_some(plan.out + at + c, total * splat(1.0 / (patch.rows * patch.columns)), left)
+
+
+cdef inline void pool_patch(
+    const Plan* plan, Patch patch, Py_ssize_t at, Span span, bint averages, int side
+) noexcept nogil:
+    cdef Py_ssize_t c, end = span.channel + span.channels, whole = end - span.channels % LANES
     if side:  # a constant, which unrolls the loops
         patch.rows = patch.columns = side
-    for c from first <= c < whole by LANES:
-        choose_maximum(plan, patch, at, c, LANES)
-    if whole < end:
+        for c from 0 <= c < 2 * patch.pitch by 16:
+            prefetch(patch.first + (side - 2) * patch.line + c + AHEAD)
+            prefetch(patch.first + (side - 1) * patch.line + c + AHEAD)
+    for c from span.channel <= c < whole by LANES:
+        if averages:
+            average(plan, patch, at, c, LANES)
+        else:
+            choose_maximum(plan, patch, at, c, LANES)
+    if whole < end and averages:
+        average(plan, patch, at, whole, end - whole)
+    elif whole < end:
         choose_maximum(plan, patch, at, whole, end - whole)
+
+
+cdef inline void pool_strip(WindowOp op, Plan plan, Strip* strip, bint averages) noexcept nogil:
+    """`plan` is a copy, which stores cannot alias."""
+    cdef Py_ssize_t image, i, j, line, at = strip.span.pixel * op.channels
+    cdef Reach rows, columns
+    cdef Patch patch
+    patch.pitch, patch.line = op.channels, op.across.size * op.channels
+    patch.taps_across = op.across.size
+    for image in range(strip.image, strip.image + strip.images):
+        for i in range(strip.row, strip.row + strip.rows):
+            rows = reach_of(op.down, i)
+            line = (image * op.down.size + rows.first) * patch.line
+            for j in range(op.across.out):
+                columns = reach_of(op.across, j)
+                patch.first = plan.x.data + line + columns.first * patch.pitch
+                patch.rows, patch.columns = rows.count, columns.count
+                patch.tap = rows.tap * op.across.size + columns.tap
+                if rows.count == columns.count == 2:
+                    pool_patch(&plan, patch, at, strip.span, averages, 2)
+                elif rows.count == columns.count == 3:
+                    pool_patch(&plan, patch, at, strip.span, averages, 3)
+                else:
+                    pool_patch(&plan, patch, at, strip.span, averages, 0)
+                at += patch.pitch
 
 
 cdef class MaxPool(WindowOp):
     def __init__(self, geometry, channels, filters, in_shape, out_shape):
         super().__init__(geometry, channels, filters, in_shape, out_shape)
-        self.has_window = False
+        self.has_window, self.forward_block = False, WIDEST_BLOCK
 
     def choices(self, samples):
         """Room for a forward pass to note them."""
@@ -91,36 +147,14 @@ cdef class MaxPool(WindowOp):
         choices.values, choices.taps = [empty((samples,) + self.out_shape) for _ in range(2)]
         return choices
 
-    cdef void forward_strip(self, const Plan* shared, Strip* strip) noexcept nogil:
-        cdef Plan plan = shared[0]  # a copy, which stores cannot alias
-        cdef Py_ssize_t first = strip.span.channel, end = first + strip.span.channels
-        cdef Py_ssize_t image, i, j, line, at = strip.span.pixel * self.channels
-        cdef Reach rows, columns
-        cdef Patch patch
-        patch.pitch, patch.line = self.channels, self.across.size * self.channels
-        patch.taps_across = self.across.size
-        for image in range(strip.image, strip.image + strip.images):
-            for i in range(strip.row, strip.row + strip.rows):
-                rows = reach_of(self.down, i)
-                line = (image * self.down.size + rows.first) * patch.line
-                for j in range(self.across.out):
-                    columns = reach_of(self.across, j)
-                    patch.first = plan.x.data + line + columns.first * patch.pitch
-                    patch.rows, patch.columns = rows.count, columns.count
-                    patch.tap = rows.tap * self.across.size + columns.tap
-                    if rows.count == columns.count == 2:
-                        choose_maxima(&plan, patch, at, first, end, 2)
-                    elif rows.count == columns.count == 3:
-                        choose_maxima(&plan, patch, at, first, end, 3)
-                    else:
-                        choose_maxima(&plan, patch, at, first, end, 0)
-                    at += patch.pitch
+    cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
+        pool_strip(self, plan[0], strip, False)
 
 
 cdef class AveragePool(WindowOp):
     """Padding does not count towards an average."""
 
-    cdef bint overlapping, has_padding
+    cdef bint overlapping, has_padding, covering
     cdef float whole_share
 
     def __init__(self, geometry, channels, filters, in_shape, out_shape):
@@ -128,7 +162,11 @@ cdef class AveragePool(WindowOp):
         self.overlapping = (
             self.down.kernel > self.down.stride or self.across.kernel > self.across.stride
         )
+        self.covering = geometry.kernel == geometry.stride and not (
+            self.down.extra or self.across.extra
+        )
         self.compact = is_thin(channels) and not self.overlapping
+        self.forward_block = self.backward_block = WIDEST_BLOCK
         self.has_padding, self.whole_share = any(map(any, geometry.padding)), 1.0 / self.taps
 
     cdef vec share(self, const Strip* strip, Py_ssize_t pixel) noexcept nogil:
@@ -139,22 +177,7 @@ cdef class AveragePool(WindowOp):
         return splat(1.0 / (reach_of(self.down, row).count * reach_of(self.across, column).count))
 
     cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
-        cdef Py_ssize_t pixel, c, i, j, channels = strip.span.channels, pitch = plan.pitch
-        cdef float* out = output_of(self, plan, strip)
-        cdef const float* line
-        cdef vec share, total, line_total
-        self.stage(plan, strip, strip.span.channel, channels)
-        for pixel in range(strip.span.pixels):
-            share = self.share(strip, pixel)
-            for c from 0 <= c < channels by LANES:
-                total = splat(0)
-                for i in range(self.down.kernel):  # line by line, which keeps large sums accurate
-                    line = strip.window + strip.pixel_offsets[pixel] + i * plan.width * pitch + c
-                    line_total = splat(0)
-                    for j in range(self.across.kernel):
-                        line_total = line_total + load(line + j * pitch)
-                    total = total + line_total
-                store_some(out + pixel * self.filters + c, total * share, channels - c)
+        pool_strip(self, plan[0], strip, True)
 
     cdef void backward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
         cdef Py_ssize_t pixel, c, tap, taps = self.taps, channels = strip.span.channels
@@ -164,7 +187,8 @@ cdef class AveragePool(WindowOp):
         cdef float* corner
         cdef float* target
         cdef vec share, value
-        memset(strip.err_window, 0, plan.window_size * sizeof(float))
+        if not self.covering:
+            memset(strip.err_window, 0, plan.window_size * sizeof(float))
         for pixel in range(strip.span.pixels):
             share = self.share(strip, pixel)
             err = strip.err + pixel * plan.pitch
@@ -185,7 +209,7 @@ cdef class GlobalAverage(WindowOp):
     def __init__(self, geometry, channels, filters, in_shape, out_shape):
         super().__init__(geometry, channels, filters, in_shape, out_shape)
         self.has_window, self.compact = False, is_thin(channels)
-        self.forward_block = self.backward_block = RUN_FLOATS // 4
+        self.forward_block = self.backward_block = WIDEST_BLOCK
 
     cdef void size_work(self, Plan* plan) noexcept:
         plan.work_sizes[0] = RUN_FLOATS + LANES

@@ -87,3 +87,9 @@ cdef inline Index patches(const Strip* strip) noexcept nogil:
 
 cdef inline float* output_of(WindowOp op, const Plan* plan, const Strip* strip) noexcept nogil:
     return plan.out + strip.span.pixel * op.filters + strip.span.channel
+
+
+cdef inline Py_ssize_t margin(WindowOp op, const Plan* plan) noexcept nogil:
+    """How many pixels of the window a patch reaches past its first."""
+    cdef Axis down = op.down, across = op.across
+    return (down.kernel - 1) * down.dilation * plan.width + (across.kernel - 1) * across.dilation

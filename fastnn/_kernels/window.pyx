@@ -69,7 +69,7 @@ cdef class WindowOp:
         cdef Py_ssize_t inputs = self.down.stride * self.across.stride
         cdef Py_ssize_t per_pixel = padded(min(channels, CHANNEL_BLOCK)) * (inputs + 1)
         self.forward_pixels = self.backward_pixels = max(STRIP_FLOATS // per_pixel, 1)
-        self.least_pixels = 8
+        self.least_pixels = min(self.forward_pixels, 8)
         if type(self) is WindowOp:  # with no overlap to keep in cache, whole rows stream best
             self.compact = is_thin(channels)
             self.forward_block = self.backward_block = STREAMING_BLOCK

@@ -8,6 +8,7 @@ import numpy as np
 
 from fastnn._fusion import Part
 from fastnn._geometry import Geometry, as_padding, slide
+from fastnn._kernels import thin
 from fastnn._kernels.conv import Convolution
 from fastnn._kernels.depthwise import Depthwise, Separable
 from fastnn._kernels.stencil import Depthwise3x3, Separable3x3
@@ -45,7 +46,7 @@ class _Filtering(WindowLayer):
     def _kernel_shapes(self, channels: int) -> dict[str, Shape]: ...
 
     @abstractmethod
-    def _op_class(self, geometry: Geometry) -> type[WindowOp]: ...
+    def _op_class(self, geometry: Geometry, channels: int) -> type[WindowOp]: ...
 
     def _geometry(self, image: Shape) -> Geometry:
         size = (image[0], image[1])
@@ -60,7 +61,7 @@ class _Filtering(WindowLayer):
 
     def _make_op(self, geometry: Geometry, image: Shape) -> WindowOp:
         channels, out = image[2] * self.depth_multiplier, (*geometry.out, self._filters(image[2]))
-        op_class = self._op_class(geometry)
+        op_class = self._op_class(geometry, channels)
         return op_class(geometry, channels, out[2], (*image[:2], channels), out)
 
     def _adapters(self, place: Place) -> list[Part]:
@@ -99,7 +100,9 @@ class Conv2D(_Filtering):
     def _kernel_shapes(self, channels: int) -> dict[str, Shape]:
         return {"weight": (*self.kernel_size, channels, self.filters)}
 
-    def _op_class(self, geometry: Geometry) -> type[WindowOp]:
+    def _op_class(self, geometry: Geometry, channels: int) -> type[WindowOp]:
+        if thin.has_few_filters(geometry, channels, self.filters):
+            return thin.FewFilters
         square = geometry.kernel in ((3, 3), (5, 5))
         return (
             Winograd if square and geometry.stride == geometry.dilation == (1, 1) else Convolution
@@ -134,7 +137,9 @@ class DepthwiseConv2D(_Filtering):
     def _kernel_shapes(self, channels: int) -> dict[str, Shape]:
         return {"weight": (*self.kernel_size, channels, self.depth_multiplier)}
 
-    def _op_class(self, geometry: Geometry) -> type[WindowOp]:
+    def _op_class(self, geometry: Geometry, channels: int) -> type[WindowOp]:
+        if thin.has_thin_channels(geometry, channels):
+            return thin.ThinDepthwise
         return Depthwise3x3 if _is_stencil(geometry) else Depthwise
 
 
@@ -168,7 +173,9 @@ class SeparableConv2D(_Filtering):
             "pointwise": (1, 1, channels * self.depth_multiplier, self.filters),
         }
 
-    def _op_class(self, geometry: Geometry) -> type[WindowOp]:
+    def _op_class(self, geometry: Geometry, channels: int) -> type[WindowOp]:
+        if thin.has_thin_channels(geometry, channels):
+            return thin.ThinSeparable
         return Separable3x3 if _is_stencil(geometry) else Separable
 
 

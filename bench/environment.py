@@ -17,11 +17,14 @@ def environment(tuned_malloc=True):
     }
     if tuned_malloc:
         variables |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
+    if nn.cpu_target() == "avx512":  # FAISS's OpenBLAS takes newer processors for very old ones
+        variables |= {"OPENBLAS_CORETYPE": "SkylakeX"}
     if nn.cpu_target() == "avx2":
         variables |= {
             "ATEN_CPU_CAPABILITY": "avx2",
             "ONEDNN_MAX_CPU_ISA": "AVX2",
             "MKL_ENABLE_INSTRUCTIONS": "AVX2",
             "OPENBLAS_CORETYPE": "Haswell",
+            "FAISS_SIMD_LEVEL": "AVX2",
         }
     return variables

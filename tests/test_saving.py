@@ -19,12 +19,12 @@ from states import batch_of, changed, take_step
 from zoo import NETS, tuned, xception
 
 import fastnn as nn
+from fastnn import load, save
 from fastnn._arrays import arrays_in, each
 from fastnn._builtin import Builtin
 from fastnn._files import read_file, write_file
 from fastnn._program import nets_in
 from fastnn.augment import Augmenter
-from fastnn.saving import load, save
 
 FIXTURES = Path(__file__).parent / "fixtures"
 IMAGES = np.random.default_rng(0).integers(256, size=(4, 18, 16, 3), dtype=np.uint8)
@@ -201,12 +201,12 @@ def test_a_full_disk_leaves_the_earlier_file(path, monkeypatch):
 
 def test_a_kill_in_the_middle_of_a_write_leaves_the_earlier_file(path):
     code = """
-import resource, signal, sys, fastnn as nn, fastnn.saving
+import resource, signal, sys, fastnn as nn
 net = nn.Dense(300, insize=300)
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-fastnn.saving.save(net, sys.argv[1])
+nn.save(net, sys.argv[1])
 """
     save(net := tuned(), path)
     assert not python("-c", code, path, succeeds=False)

@@ -79,15 +79,16 @@ class Objective:
         self.lacks_triplets = self.lacks_triplets and not has_triplet(y)
 
     def keep(self, out: Data, y: Any) -> None:
-        self.kept.append((each(np.array, out), np.array(y)))
+        grouped = isinstance(out, list) and isinstance(y, (list, tuple))
+        targets = each(np.array, list(y)) if grouped else np.array(y)
+        self.kept.append((each(np.array, out), targets))
         while self.training and self.samples - self.forgotten - count(self.kept[0][0]) >= LATEST:
             self.forgotten += count(self.kept.popleft()[0])
 
     def over_the_set(self, name: str) -> float:
-        outputs, targets = zip(*self.kept, strict=True)
-        out = each(lambda *batches: np.concatenate(batches), *outputs)
+        out, y = each(lambda *batches: np.concatenate(batches), *map(list, self.kept))
         try:
-            return float(self.metrics[name](out, np.concatenate(targets)))
+            return float(self.metrics[name](out, y))
         except NoMatchError:
             if self.training:  # what a sampler happened to draw is no reason to end a run
                 return math.nan

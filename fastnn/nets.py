@@ -14,6 +14,7 @@ import numpy as np
 from fastnn._arrays import as_floats, as_size, check_samples, each, take
 from fastnn._builtin import Builtin, check_contract, label, members_of, parts_of
 from fastnn._fusion import Part, fuse
+from fastnn._joined import Joined
 from fastnn._options import whole
 from fastnn._pretraining import pretrain_each, pretrain_stack
 from fastnn._program import Program, nets_in
@@ -317,7 +318,7 @@ class SiameseNet(Container):
 
     def pretrain(self, x: Any, **options: Any) -> Any:
         """Pretrains the net once, on the samples of all the members."""
-        joined = each(lambda *sets: np.concatenate([one[:] for one in sets]), *self._samples(x))
+        joined = each(Joined, self.insize()[0], *self._samples(x))
         return pretrain_each(self._children, [joined], options)
 
     def _insize_of_children(self) -> Size | None:

@@ -282,3 +282,38 @@ def test_pairs_learn(cost):
         progress=False,
     )
     assert history["val_verification"][0] < 0.75 and history["val_verification"][-1] > 0.93
+
+
+def test_pretraining_sees_all_the_members_as_one_set():
+    x = np.random.default_rng(0).random((3, 20, 6), np.float32)
+    inner = nn.MultiLayerNet([nn.Tanh(), nn.RBM(6, 4, nn.ContrastiveDivergence(2, 7))], insize=6)
+    net = SiameseNet(inner.copy(), n=3)
+    net.pretrain(list(x), seed=1, progress=False)
+    inner.pretrain(x.reshape(60, 6), seed=1, progress=False)
+    np.testing.assert_equal(net[0].state(), inner.state())
+
+
+def test_each_member_of_a_drawn_pair_is_augmented_on_its_own():
+    seen = []
+
+    class Watch(nn.Flatten):
+        def forward(self, x):
+            seen.append(x.copy())
+            return super().forward(x)
+
+    inner = nn.MultiLayerNet([Watch(), nn.Dense(2)], insize=(6, 6, 1))
+    net, y = nn.MultiLayerNet([SiameseNet(inner), L2Distance()]), np.arange(8) // 4
+    x = np.tile(np.arange(36, dtype=np.uint8).reshape(6, 6), (8, 1, 1))
+    options = {"augment": nn.augment.Augmenter(rotate=40, preprocess="unit"), "progress": False}
+    nn.train(net, ContrastiveCost(), x, y, batch_fn=BalancedPairs(), **options)
+    assert len(np.unique(seen[0], axis=0)) == 16
+    np.testing.assert_allclose(nn.predict(inner, x), inner.compute(x / 255), atol=1e-6)
+
+
+def test_validation_pairs_may_be_drawn_or_ready_made():
+    net, (x, y) = nn.MultiLayerNet([SiameseNet(tower(10)), L2Distance()]), blobs(0)
+    pairs, cost = ([x[1:], x[:-1]], y[1:] != y[:-1]), ContrastiveCost()
+    for held_out, batch_fn in ((pairs, None), ((x, y), BalancedPairs())):
+        options = {"batch_fn": BalancedPairs(), "validation": held_out, "progress": False}
+        loss = nn.train(net, cost, x, y, **options)["val_loss"][0]
+        assert loss == nn.evaluate(net, cost, *held_out, batch_fn=batch_fn)["loss"]

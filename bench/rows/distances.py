@@ -6,7 +6,6 @@ import numpy as np
 
 import fastnn as nn
 from bench.row import Row, Work
-from fastnn.costs import TripletCost
 from fastnn.distance import knn, pairwise
 
 LENGTH, K, MARGIN = 128, 10, 0.2
@@ -35,6 +34,23 @@ def table_torch(a, b, metric):
         unit, one = torch.nn.functional.normalize, torch.ones(())
         return lambda: torch.addmm(one, unit(a), unit(b).T, alpha=-1)
     return partial(torch.cdist, a, b, 1 if metric == "l1" else 2)
+
+
+def table_numpy(a, b, metric):
+    """Its OpenBLAS beats PyTorch's MKL on some processors."""
+
+    def cosine():
+        left, right = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (a, b))
+        table = left @ right.T
+        return np.subtract(1, table, out=table)
+
+    def l2():
+        table = (-2 * a) @ b.T
+        table += np.einsum("ij,ij->i", a, a)[:, None]
+        table += np.einsum("ij,ij->i", b, b)
+        return np.sqrt(table, out=table)
+
+    return cosine if metric == "cosine" else l2
 
 
 def table_faiss(a, b, metric):
@@ -105,7 +121,7 @@ def embeddings(samples):
 
 
 def triplets_fastnn(samples):
-    (x, y), cost = embeddings(samples), TripletCost(MARGIN)
+    (x, y), cost = embeddings(samples), nn.TripletCost(MARGIN)
     return work(lambda: (cost.compute(x, y), cost.gradient(x, y))[1])
 
 
@@ -127,8 +143,7 @@ def table_row(name, title, metric, peers, must=None, goal=None):
 
     libraries = {library: side(library) for library in ("fastnn", *peers)}
     title = f"Pairwise {title}, 2,000 x 10,000 x {LENGTH}"
-    per_term = 4 if metric in ("l1", "jaccard") else 2  # two operations, where a product has one
-    return Row(name, title, libraries, must, goal, flops=per_term * 2000 * 10_000 * LENGTH)
+    return Row(name, title, libraries, must, goal, flops=2 * 2000 * 10_000 * LENGTH)
 
 
 def search_row(name, title, queries, **targets):
@@ -142,6 +157,7 @@ def search_row(name, title, queries, **targets):
 TABLES = {
     "fastnn": table_fastnn,
     "PyTorch": table_torch,
+    "NumPy": table_numpy,
     "FAISS": table_faiss,
     "scikit-learn": table_sklearn,
     "SciPy": table_scipy,
@@ -153,9 +169,9 @@ SEARCHES = {
     "FAISS": search_faiss,
 }
 ROWS = [
-    table_row("D1", "L2", "l2", ("PyTorch", "scikit-learn", "SciPy"), 1.3, 1.6),
+    table_row("D1", "L2", "l2", ("PyTorch", "NumPy", "scikit-learn", "SciPy"), 1.3, 1.6),
     table_row("D2", "L1", "l1", ("FAISS", "PyTorch", "SciPy"), 2.5, 4),
-    table_row("D3", "cosine", "cosine", ("PyTorch", "scikit-learn"), 1.15, 1.4),
+    table_row("D3", "cosine", "cosine", ("PyTorch", "NumPy", "scikit-learn"), 1.15, 1.4),
     search_row("D4", "2,000 queries", 2000, must=2.3, goal=3.2, flops=2 * 2000 * 50_000 * LENGTH),
     table_row("D5", "Jaccard", "jaccard", ("FAISS", "SciPy")),
     search_row("D6", "one query", 1, bytes=4 * 50_000 * LENGTH),

@@ -95,7 +95,8 @@ def _components(machine: Machine, model: Model) -> Array:
     if model.visible == Kind.GAUSSIAN:
         return means
     means = SMOOTHING + (1 - 2 * SMOOTHING) * means
-    return np.log(means / (1 - means))
+    logits: Array = np.log(means / (1 - means))
+    return logits
 
 
 def _anneal(
@@ -130,7 +131,9 @@ def _anneal(
 def _draw(logits: Array, rng: np.random.Generator) -> Indices:
     """One column for each row."""
     odds = np.exp(np.maximum(logits - logits.max(axis=1, keepdims=True), -50)).cumsum(axis=1)
-    return np.argmax(odds >= odds[:, -1:] * (1 - rng.random((len(odds), 1), np.float32)), axis=1)
+    levels = odds[:, -1:] * (1 - rng.random((len(odds), 1), np.float32))
+    columns: Indices = np.argmax(odds >= levels, axis=1)
+    return columns
 
 
 def _smaller_binary_bias(model: Model) -> Array:

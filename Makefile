@@ -1,42 +1,77 @@
 # Everything happens in .venv, which the first target to need it creates.
+# docs/contributing.md lists the targets, and what each needs.
 PYTHON ?= python3
 VENV ?= .venv
-PY := $(VENV)/bin/python
+BIN := $(abspath $(VENV))/bin
+PY := $(BIN)/python
+PYTEST := $(PY) -m pytest -q
+TARGET = $$($(PY) -c 'import fastnn; print(fastnn.cpu_target())')
 
-.PHONY: demo test lint check-all bench build clean
+.PHONY: demo test lint build wheel reference bench clean
+.PHONY: check-all check-peers check-slow check-sanitizers check-emulators check-wheel
 
-demo: build $(VENV)/.has-test
+demo: build $(VENV)/.has-demo
 	$(PY) examples/digits.py
 
 test: build $(VENV)/.has-test
-	$(PY) -m pytest -q
+	$(PYTEST)
 
-lint: $(VENV)/.has-build $(VENV)/.has-test $(VENV)/.has-lint
+lint: $(VENV)/.has-fastnn $(VENV)/.has-test $(VENV)/.has-lint
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
-	$(VENV)/bin/cython-lint $$(find fastnn -name '*.pyx' -o -name '*.pxd')
+	$(BIN)/cython-lint $$(find fastnn -name '*.pyx' -o -name '*.pxd')
 	$(PY) -m mypy
-
-check-all: lint test $(VENV)/.has-peers
-	$(PY) -m pytest -q tests/peers
-
-bench: build $(VENV)/.has-test $(VENV)/.has-peers
-	$(PY) -m bench --write
 
 # FASTNN_TARGETS=avx2 builds only that instruction set.
 build: $(VENV)/.has-fastnn
 	$(PY) setup.py -q build_ext --inplace
 
+wheel: $(VENV)/.has-build $(VENV)/.has-wheel
+	rm -rf dist *.egg-info
+	$(PY) -m build --no-isolation --outdir dist/unrepaired
+	PATH="$(BIN):$$PATH" auditwheel repair --strip --wheel-dir dist dist/unrepaired/*.whl
+	mv dist/unrepaired/*.tar.gz dist
+	rm -r dist/unrepaired
+
+reference: build $(VENV)/.has-test
+	$(PY) tests/api_reference.py
+
+bench: build $(VENV)/.has-test $(VENV)/.has-peers
+	$(PY) -m bench --write
+	$(PY) -m bench.sweep --write
+	if [ $(TARGET) = avx512 ]; then FASTNN_CPU=avx2 $(PY) -m bench.sweep --write; fi
+	$(PY) -m bench.scaling --write
+
 clean:
 	rm -rf build dist fastnn/_targets fastnn/*.so *.egg-info
+
+check-all: lint test check-peers check-slow check-sanitizers check-emulators check-wheel
+
+check-peers: build $(VENV)/.has-test $(VENV)/.has-peers
+	$(PYTEST) tests/peers
+
+check-slow: build $(VENV)/.has-test
+	$(PYTEST) tests/slow
+
+check-sanitizers: build $(VENV)/.has-test
+	$(PYTEST) tests/builds/test_sanitizers.py
+
+check-emulators: build wheel $(VENV)/.has-test
+	$(PYTEST) tests/builds/test_emulators.py
+
+check-wheel: build wheel $(VENV)/.has-test
+	$(PYTEST) tests/builds/test_wheel.py
+
+.PRECIOUS: $(VENV)/.has-%
 
 $(VENV)/.has-pip:
 	$(PYTHON) -m venv $(VENV)
 	$(PY) -m pip install -q 'pip>=25.1'
 	touch $@
 
+# With no targets: pip throws its object files away, and `build` would compile them again.
 $(VENV)/.has-fastnn: $(VENV)/.has-build
-	$(PY) -m pip install -q --no-build-isolation -e .
+	FASTNN_TARGETS= $(PY) -m pip install -q --no-build-isolation -e .
 	touch $@
 
 $(VENV)/.has-%: pyproject.toml $(VENV)/.has-pip

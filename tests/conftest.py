@@ -4,6 +4,7 @@ from hypothesis import settings
 import fastnn
 
 settings.register_profile("fastnn", deadline=None, derandomize=True, max_examples=60, database=None)
+settings.register_profile("emulated", settings.get_profile("fastnn"), max_examples=10)
 settings.load_profile("fastnn")
 
 

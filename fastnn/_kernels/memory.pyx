@@ -2,6 +2,10 @@
 
 An array's memory returns to the pool when the last reference to it goes, so a result that the
 caller keeps is never overwritten. The GIL guards the pool.
+
+Reused and rounded-up blocks would hide a kernel's faults, so FASTNN_GUARD_MEMORY=1 turns the pool
+off. Each array is then an exact allocation, full of NaNs, with one cache line after it: kernels may
+read that line, and the process aborts if one has written to it.
 """
 
 import os
@@ -10,6 +14,10 @@ import numpy as np
 
 cimport cython
 cimport numpy as cnp
+from libc.stdio cimport fputs, stderr
+from libc.stdlib cimport abort, free
+from libc.string cimport memset
+from posix.stdlib cimport posix_memalign
 
 cnp.import_array()
 
@@ -17,6 +25,10 @@ cdef enum:
     ALIGNMENT = 64
     LARGEST_KEPT = 1 << 30  # bytes; a larger block goes straight back to the system
     ALWAYS_KEPT = 1 << 26  # bytes that may idle, however little has been in use
+    UNWRITTEN = 0xFF  # four of these bytes are a NaN
+
+guarded = bool(os.environ.get("FASTNN_GUARD_MEMORY"))
+cdef bint pool_is_off = guarded
 
 cdef object physical_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 cdef dict idle = {}  # size -> its free blocks, last freed (so warmest) last; oldest size first
@@ -31,13 +43,35 @@ cdef class Lease:
 
     cdef cnp.ndarray block
     cdef Py_ssize_t size
+    cdef unsigned char* start  # in place of a block, when the pool is off
 
     def __dealloc__(self):
         global idle_bytes, used_bytes
-        if self.size and idle is not None:
+        if pool_is_off:
+            check_and_free(self.start, self.size)
+        elif self.size and idle is not None:
             used_bytes -= self.size
             idle_bytes += self.size
             idle.setdefault(self.size, []).append(self.block)
+
+
+cdef Lease guarded_lease(Py_ssize_t size):
+    cdef void* start
+    if posix_memalign(&start, ALIGNMENT, size + ALIGNMENT):
+        raise MemoryError
+    cdef Lease result = Lease.__new__(Lease)
+    result.start = <unsigned char*>memset(start, UNWRITTEN, size + ALIGNMENT)
+    result.size = size
+    return result
+
+
+cdef void check_and_free(unsigned char* start, Py_ssize_t size) noexcept:
+    cdef Py_ssize_t i
+    for i in range(size, size + ALIGNMENT):
+        if start[i] != UNWRITTEN:
+            fputs("fastnn: a kernel wrote past the end of an array\n", stderr)
+            abort()
+    free(start)
 
 
 cdef Py_ssize_t size_class(Py_ssize_t size) noexcept:
@@ -97,8 +131,14 @@ cpdef cnp.ndarray empty(tuple shape):
             f"an array of shape {shape} needs {size / 1e9:,.1f} GB; "
             f"this machine has {physical_memory / 1e9:,.1f} GB"
         )
-    cdef Lease memory = lease(<Py_ssize_t>size)
-    cdef size_t start = (<size_t>cnp.PyArray_DATA(memory.block) + ALIGNMENT - 1) & -ALIGNMENT
+    cdef Lease memory
+    cdef size_t start
+    if pool_is_off:
+        memory = guarded_lease(<Py_ssize_t>size)
+        start = <size_t>memory.start
+    else:
+        memory = lease(<Py_ssize_t>size)
+        start = (<size_t>cnp.PyArray_DATA(memory.block) + ALIGNMENT - 1) & -ALIGNMENT
     array = cnp.PyArray_SimpleNewFromData(axes, lengths, cnp.NPY_FLOAT32, <void*>start)
     cnp.set_array_base(array, memory)
     return array

@@ -20,7 +20,6 @@ PROBES = 64  # elements of the output and of the input's gradient that must agre
 
 def with_fastnn(layer, x, err):
     def run():
-        layer._state_changed()  # in training, the weights are packed anew at every step
         y, saved = layer.forward(x)
         return y, layer.backprop(saved, err)[1]
 

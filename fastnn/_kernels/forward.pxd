@@ -1,9 +1,12 @@
+from numpy cimport ndarray
+
 from fastnn._kernels.operand cimport Source, Span
 from fastnn._kernels.strips cimport Pass
 from fastnn._kernels.window cimport Weights
 
 
 cdef class Forward(Pass):
+    cdef ndarray packed
     cdef Source finished  # the output with what is to be done to it in place, if it has `data`
     cdef const float* addend  # added last; or NULL
     cdef double* moments  # (groups, 2, filters), or NULL

@@ -21,14 +21,18 @@ cdef enum:
 
 cdef class Forward(Pass):
     cdef int cut(self, Weights weights, bint want_moments, bint repeated) except -1:
-        """A few pixels repay packing the weights only if the pass is to be `repeated`."""
+        """Packed weights are kept only for a pass that is to be `repeated`. Otherwise a few pixels
+        do not even repay the packing."""
         cdef Plan* plan = &self.plan
         cdef WindowOp op = self.op
         cdef Py_ssize_t pixels = plan.samples * op.down.out * op.across.out, even
-        if op.mixing_size and (
-            repeated or op.tile > 1 or pixels > FEW_PIXELS or not is_pooled(weights.mixing)
+        if op.mixing_size and repeated:
+            self.packed = weights.packed_for(op)
+        elif op.mixing_size and (
+            op.tile > 1 or pixels > FEW_PIXELS or not is_pooled(weights.mixing)
         ):
-            plan.packed = weights.packed_for(op)
+            self.packed = op.pack_mixing(plan.mixing)
+        plan.packed = NULL if self.packed is None else data_of(self.packed)
         self.cut_rows(op.forward_pixels)
         if not want_moments and plan.strips < 6 * self.threads:  # no sums: the threads have a say
             even = ceil_div(pixels, round_up(plan.strips, self.threads))

@@ -46,7 +46,7 @@ cdef class Weights:
     cdef ndarray spatial, mixing, bias
     cdef dict packed  # by operation
 
-    cdef const float* packed_for(self, WindowOp op) except NULL
+    cdef ndarray packed_for(self, WindowOp op)
 
 
 cdef class WindowOp:

@@ -7,7 +7,7 @@ window, which stays in cache. strips.pyx cuts the strips.
 cimport cython
 from numpy cimport ndarray
 
-from fastnn._kernels.memory cimport data_of, floats
+from fastnn._kernels.memory cimport floats
 from fastnn._kernels.operand cimport Span, is_thin, padded, read
 from fastnn._kernels.simd cimport LANES, round_up, splat, store_some
 
@@ -19,7 +19,7 @@ cdef enum:
 
 @cython.final
 cdef class Weights:
-    """An operation's weights, with the copy that its forward product reads."""
+    """An operation's weights, with the packed copies that inference reads."""
 
     def __init__(self, WindowOp op not None, spatial=None, mixing=None, bias=None):
         if (spatial is None) != (not op.spatial_size) or (mixing is None) != (not op.mixing_size):
@@ -28,11 +28,10 @@ cdef class Weights:
         floats(bias, op.filters)
         self.spatial, self.mixing, self.bias, self.packed = spatial, mixing, bias, {}
 
-    cdef const float* packed_for(self, WindowOp op) except NULL:
-        packed = self.packed.get(op)
-        if packed is None:  # if two threads get here, the first copy stays
-            packed = self.packed.setdefault(op, op.pack_mixing(floats(self.mixing, op.mixing_size)))
-        return data_of(packed)
+    cdef ndarray packed_for(self, WindowOp op):
+        if op not in self.packed:
+            self.packed[op] = op.pack_mixing(floats(self.mixing, op.mixing_size))
+        return self.packed[op]
 
 
 cdef Axis axis_of(geometry, int index) except *:

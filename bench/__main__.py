@@ -30,11 +30,12 @@ def measure(row, library, options):
 
 
 def run_row(row, options):
-    """Each library's median figure. Peers that are clearly not the fastest get one round."""
+    """Each library's median figure. Rows without a target, and peers that are clearly not the
+    fastest, get one round."""
     wanted = options.libraries or row.libraries
     libraries = [name for name in row.libraries if name == "fastnn" or name in wanted]
     figures = {library: [] for library in libraries}
-    for _ in range(1 if row.memory else options.rounds):
+    for _ in range(options.rounds if row.must and not row.memory else 1):
         for library in libraries:
             result = measure(row, library, options)
             if library == "fastnn":

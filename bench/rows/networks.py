@@ -23,9 +23,13 @@ def problem(model, samples):
 # Each side's answer is its loss on the first batch, before and after a step on it.
 
 
-def train_fastnn(model, batch, steps, answer=True):
+def our_optimizer(adam):
+    return nn.Adam() if adam else nn.SGD(RATE, MOMENTUM)
+
+
+def train_fastnn(model, batch, steps, answer=True, adam=False):
     net, x, y = problem(model, batch * steps)
-    options = {"batch_size": batch, "optimizer": nn.SGD(RATE, MOMENTUM), "progress": False}
+    options = {"batch_size": batch, "optimizer": our_optimizer(adam), "progress": False}
     train = partial(nn.train, net, nn.CategoricalCrossEntropyCost(), **options)
     losses = train(x[:batch], y[:batch], epochs=2)["loss"] if answer else 0
     return Work(lambda: train(x, y), losses, steps)
@@ -39,14 +43,27 @@ def stepping(step, x, y, batch, steps, answer=True):
     return Work(lambda: [float(step(*pair)) for pair in batches], losses, steps)
 
 
-def train_torch(model, batch, steps, answer=True, compiled=False):
+def train_by_hand(model, batch, steps):
+    net, x, y = problem(model, batch * steps)
+    net.optimizer, cost = our_optimizer(adam=False), nn.CategoricalCrossEntropyCost()
+
+    def step(inputs, labels):
+        out, saved = net.forward(inputs)
+        net.gradientupdate(net.backprop(saved, cost.gradient(out, labels))[0])
+        return cost.compute(out, labels)
+
+    return stepping(step, x, y, batch, steps)
+
+
+def train_torch(model, batch, steps, answer=True, compiled=False, adam=False):
     import torch
 
     from bench.peers.pytorch import to_tensor, to_torch
 
     net, x, y = problem(model, batch * steps)
     module = torch.compile(to_torch(net)) if compiled else to_torch(net)
-    optimizer = torch.optim.SGD(module.parameters(), RATE, MOMENTUM, fused=True)
+    rule = torch.optim.Adam if adam else partial(torch.optim.SGD, lr=RATE, momentum=MOMENTUM)
+    optimizer = rule(module.parameters(), fused=True)
 
     def step(inputs, labels):
         optimizer.zero_grad()
@@ -149,12 +166,24 @@ def flops(model):
     return sum(counts), counts[0]
 
 
-def training_row(name, title, model, batch, steps, must, goal, others):
-    sides = {"fastnn": train_fastnn, "PyTorch": train_torch}
-    sides |= {library: OTHER_TRAINERS[library] for library in others}
-    libraries = {library: partial(side, model, batch, steps) for library, side in sides.items()}
+def training_rows(name, title, model, batch, steps, must, goal):
+    """The row itself, and the same with Adam and by hand, beside PyTorch alone."""
     total, first = flops(model)  # nobody needs the gradient by the first layer's input
-    return Row(name, f"Train step, {title}", libraries, must, goal, batch * (3 * total - first))
+
+    def row(suffix, title, sides, must=None, goal=None):
+        libraries = {library: partial(side, model, batch, steps) for library, side in sides.items()}
+        return Row(name + suffix, title, libraries, must, goal, batch * (3 * total - first))
+
+    with_adam = {
+        library: partial(TRAINERS[library], adam=True) for library in ("fastnn", "PyTorch")
+    }
+    return [
+        row("", f"Train step, {title}", TRAINERS, must, goal),
+        row("a", f"{name} with Adam", with_adam),
+        row(
+            "h", f"{name} in a hand-written loop", {"fastnn": train_by_hand, "PyTorch": train_torch}
+        ),
+    ]
 
 
 def inference_row(name, title, model, batch, must, goal):
@@ -163,7 +192,9 @@ def inference_row(name, title, model, batch, must, goal):
     return Row(name, title, libraries, must, goal, batch * flops(model)[0])
 
 
-OTHER_TRAINERS = {
+TRAINERS = {
+    "fastnn": train_fastnn,
+    "PyTorch": train_torch,
     "torch.compile": partial(train_torch, compiled=True),
     "TensorFlow": train_tensorflow,
 }
@@ -173,13 +204,12 @@ INFERRERS = {
     "OpenVINO": infer_openvino,
     "PyTorch": infer_torch,
 }
-BOTH = tuple(OTHER_TRAINERS)
 ROWS = [
-    training_row("T1", "small Xception, 64 x 32x32x3", models.small_xception, 64, 4, 2, 3, BOTH),
-    training_row("T2", "full Xception, 8 x 299x299x3", models.full_xception, 8, 1, 1.5, 2, BOTH),
-    training_row("T3", "VGG-6, 64 x 32x32x3", models.vgg6, 64, 2, 1.6, 2.5, BOTH),
-    training_row("T4", "LeNet, 64 x 28x28x1", models.lenet, 64, 30, 1.7, 2.3, BOTH),
-    training_row("T5", "MLP 784-256-128-10, batch 64", models.mlp, 64, 100, 2, 3.5, BOTH),
+    *training_rows("T1", "small Xception, 64 x 32x32x3", models.small_xception, 64, 4, 2, 3),
+    *training_rows("T2", "full Xception, 8 x 299x299x3", models.full_xception, 8, 1, 1.5, 2),
+    *training_rows("T3", "VGG-6, 64 x 32x32x3", models.vgg6, 64, 2, 1.6, 2.5),
+    *training_rows("T4", "LeNet, 64 x 28x28x1", models.lenet, 64, 30, 1.7, 2.3),
+    *training_rows("T5", "MLP 784-256-128-10, batch 64", models.mlp, 64, 100, 2, 3.5),
     inference_row("I1", "small Xception", models.small_xception, 1, 1.2, 1.8),
     inference_row("I2", "small Xception", models.small_xception, 64, 1.2, 1.5),
     inference_row("I3", "full Xception", models.full_xception, 1, 1.1, 1.3),

@@ -53,7 +53,7 @@ cdef class Convolution(WindowOp):
         self.mixing_size = self.mixed_taps * channels * filters
         self.forward_block, self.forward_window = 2 * padded(filters) + 64, channels
         # Going back, each block of channels stages the whole gradient again, so blocks are wide.
-        self.backward_block = max(CACHED_WEIGHTS // (self.mixed_taps * filters), 256)
+        self.backward_block = max(CACHED_WEIGHTS // filters, 1024)
         if self.mixed_taps > 1:
             self.backward_block = max(CACHED_WEIGHTS // (2 * self.mixed_taps * filters), 32)
         inputs = (channels if self.compact else padded(channels)) * self.down.stride

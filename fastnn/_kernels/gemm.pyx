@@ -24,6 +24,7 @@ from fastnn._kernels.simd cimport (
 
 cdef enum:
     DEPTH_BLOCK = 256  # most rows of a panel that are used at a time
+    BLOCK_FLOATS = 8192  # and the most floats, so that they stay in L1
     CACHE_LINE = 16  # floats
 
 cdef struct Tile:
@@ -120,7 +121,7 @@ cdef inline bint fetch_from(Lookahead* ahead, Tile* tile) noexcept nogil:
 
 cdef inline void sweep_rows(const Product* product, Tile* tile, Py_ssize_t column) noexcept nogil:
     """Runs one block of one panel down all the rows."""
-    cdef Py_ssize_t i, rows, row = 0
+    cdef Py_ssize_t i, j, rows, row = 0
     cdef Lookahead next_block
     next_block.count, next_block.then = 0, product.ahead
     if product.b.cold:
@@ -132,7 +133,8 @@ cdef inline void sweep_rows(const Product* product, Tile* tile, Py_ssize_t colum
             tile.a[i] = product.a.data + offset(product.a.rows, row + i)
             tile.c[i] = product.c.data + offset(product.c.rows, row + i) + column
             if tile.accumulate:
-                prefetch(tile.c[i])
+                for j from 0 <= j <= PANEL by CACHE_LINE:  # one more, as rows may straddle lines
+                    prefetch(tile.c[i] + min(j, PANEL - 1))
         tile.fetch_step = CACHE_LINE * TILE_VECTORS // 4
         if not fetch_from(&next_block, tile):
             tile.fetch, tile.fetch_step = tile.b, 0
@@ -142,7 +144,7 @@ cdef inline void sweep_rows(const Product* product, Tile* tile, Py_ssize_t colum
 
 cdef void multiply(const Product* product) noexcept nogil:
     cdef Py_ssize_t[DEPTH_BLOCK] offsets
-    cdef Py_ssize_t blocks = ceil_div(product.depth, DEPTH_BLOCK)
+    cdef Py_ssize_t blocks = ceil_div(product.depth, min(DEPTH_BLOCK, BLOCK_FLOATS // PANEL))
     cdef Py_ssize_t panel, block, column, first, k
     cdef Tile tile
     tile.b_step = product.b.row_step

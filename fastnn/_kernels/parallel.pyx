@@ -1,6 +1,7 @@
 """The one parallel loop. Every kernel is a `Job` that it runs."""
 
 import os
+from time import perf_counter
 
 from cython.parallel cimport parallel
 from libc.stdint cimport uint64_t
@@ -36,6 +37,14 @@ cdef int chosen = 0  # 0 until it is set or first needed
 cdef int limit_at_import = omp_get_max_threads()
 cdef int limit_when_chosen = limit_at_import
 cdef list spare_scratch = []  # one array for each Python thread that has been in a kernel at once
+cdef list log = None
+
+
+def keep_log(list target):
+    """Until called with None, appends to `target`, for each run of jobs, its seconds and each job's
+    class, number of items, and whether threads share them. For the benchmarks."""
+    global log
+    log = target
 
 
 def choose_threads(int count):
@@ -91,18 +100,22 @@ cdef int run_in_turn(const Task* tasks, Py_ssize_t count, Py_ssize_t scratch_siz
         if tasks[i].shared and tasks[i].items > 1:
             threads = thread_count()
             break
-    if not scratch_size:
-        with nogil:
-            launch(tasks, count, threads, NULL, 0)
-        return 0
-    cdef ndarray scratch = spare_scratch.pop() if spare_scratch else None
-    if scratch is None or scratch.shape[0] < threads or scratch.shape[1] < scratch_size:
-        scratch = empty((thread_count(), round_up(scratch_size, 1024)))
-    cdef float* start = data_of(scratch)
-    cdef Py_ssize_t step = scratch.shape[1]
+    cdef ndarray scratch = None
+    cdef float* start = NULL
+    cdef Py_ssize_t step = 0
+    if scratch_size:
+        scratch = spare_scratch.pop() if spare_scratch else None
+        if scratch is None or scratch.shape[0] < threads or scratch.shape[1] < scratch_size:
+            scratch = empty((thread_count(), round_up(scratch_size, 1024)))
+        start, step = data_of(scratch), scratch.shape[1]
+    started = None if log is None else perf_counter()
     with nogil:
         launch(tasks, count, threads, start, step)
-    spare_scratch.append(scratch)
+    if scratch_size:
+        spare_scratch.append(scratch)
+    if started is not None and log is not None:
+        jobs = [(type(<Job>tasks[i].job), tasks[i].items, tasks[i].shared) for i in range(count)]
+        log.append((perf_counter() - started, jobs))
     return 0
 
 

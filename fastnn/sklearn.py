@@ -67,6 +67,7 @@ class NetClassifier(base.ClassifierMixin, base.BaseEstimator):  # type: ignore[m
         self.random_state, self.verbose = random_state, verbose
 
     def fit(self, X: Any, y: Any) -> NetClassifier:
+        """Trains a new net on the samples `X` and their labels `y`."""
         X, y = validation.validate_data(self, X, y, allow_nd=True)
         multiclass.check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
@@ -108,12 +109,14 @@ class NetClassifier(base.ClassifierMixin, base.BaseEstimator):  # type: ignore[m
         return hasattr(self, "net_")
 
     def predict_proba(self, X: Any) -> Array:
+        """Each sample's probabilities, in the order of `classes_`."""
         validation.check_is_fitted(self)
         X = validation.validate_data(self, X, allow_nd=True, reset=False)
         probabilities: Array = predict(self.net_, _as_input(X, self.net_))
         return probabilities
 
     def predict(self, X: Any) -> AnyArray:
+        """Each sample's most probable label."""
         best = self.predict_proba(X).argmax(axis=1)
         labels: AnyArray = self.classes_[best]
         return labels
@@ -159,6 +162,7 @@ class RBMTransformer(
         self.random_state, self.verbose = random_state, verbose
 
     def fit(self, X: Any, y: Any = None) -> RBMTransformer:
+        """Learns the scaling of `X`, and pretrains a new RBM on it. `y` is ignored."""
         X = validation.validate_data(self, X)
         gaussian = self.visible == "gaussian"
         scaler = (
@@ -181,6 +185,7 @@ class RBMTransformer(
         return self
 
     def transform(self, X: Any) -> Array:
+        """The means of the hidden units."""
         validation.check_is_fitted(self, "rbm_")
         X = validation.validate_data(self, X, reset=False)
         features: Array = self.rbm_.compute(self.scaler_.transform(X))

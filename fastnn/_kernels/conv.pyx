@@ -107,8 +107,13 @@ cdef class Convolution(WindowOp):
             if plan.packed
             else padded_rows(plan.mixing, self.filters)  # the pool pads the last row
         )
+        cdef Py_ssize_t skipped = strip.wanted.pixel - strip.span.pixel
+        if inputs.rows.table:
+            inputs.rows.table += skipped
+        else:
+            inputs.data += skipped * inputs.rows.step
         cdef Product product = product_of(
-            strip.span.pixels,
+            strip.wanted.pixels,
             strip.span.channels,
             depth,
             inputs,

@@ -7,6 +7,7 @@ from fastnn._kernels.window cimport Weights
 
 cdef class Forward(Pass):
     cdef ndarray packed
+    cdef bint splits_rows  # whether strips may begin and end within a row
     cdef Source finished  # the output with what is to be done to it in place, if it has `data`
     cdef const float* addend  # added last; or NULL
     cdef double* moments  # (groups, 2, filters), or NULL

@@ -37,10 +37,26 @@ cdef class Forward(Pass):
         if not want_moments and plan.strips < 6 * self.threads:  # no sums: the threads have a say
             even = ceil_div(pixels, round_up(plan.strips, self.threads))
             self.cut_rows(max(even, op.least_pixels))
+            # So few strips must be even to the pixel. Neighbours then both stage the row they share.
+            self.splits_rows = (
+                op.mixing_size and op.tile == plan.samples == 1 and 4 <= plan.rows < op.down.out
+                and op.down.out % plan.cuts
+            )
+            plan.rows += self.splits_rows
         self.groups = min(plan.strips, ITEMS if want_moments else 8 * ITEMS)
         self.cut_channels(op.filters, op.forward_block, PANEL if op.mixing_size else LANES)
         self.lay_out_scratch(op.forward_window or plan.block)
         return 0
+
+    cdef void go_to(self, Strip* strip, Py_ssize_t number) noexcept nogil:
+        if not self.splits_rows:
+            Pass.go_to(self, strip, number)
+            return
+        cdef Py_ssize_t width = self.op.across.out, pixels = self.op.down.out * width
+        cdef Py_ssize_t first = pixels * number // self.plan.strips
+        cdef Py_ssize_t end = pixels * (number + 1) // self.plan.strips
+        self.place(strip, 0, first // width, ceil_div(end, width))
+        strip.wanted.pixel, strip.wanted.pixels = first, end - first
 
     cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
         cdef Plan* plan = &self.plan
@@ -62,9 +78,9 @@ cdef class Forward(Pass):
                 self.expect_outputs(&strip, &strip, self.addend)
             self.op.forward_strip(plan, &strip)
             if self.finished.data:
-                read(&self.finished, strip.span, output_of(self.op, plan, &strip), filters)
+                read(&self.finished, strip.wanted, output_of(self.op, plan, &strip), filters)
             if self.addend:
-                self.add(strip.span)
+                self.add(strip.wanted)
             if self.moments:
                 add_moments(plan.out, filters, strip.span, moments)
 

@@ -23,8 +23,7 @@ from fastnn._kernels.simd cimport (
 )
 
 cdef enum:
-    DEPTH_BLOCK = 256  # most rows of a panel that are used at a time
-    BLOCK_FLOATS = 8192  # and the most floats, so that they stay in L1
+    DEPTH_BLOCK = 768  # most rows of a panel that are used at a time; L2 feeds them fast enough
     CACHE_LINE = 16  # floats
 
 cdef struct Tile:
@@ -132,9 +131,10 @@ cdef inline void sweep_rows(const Product* product, Tile* tile, Py_ssize_t colum
         for i in range(rows):
             tile.a[i] = product.a.data + offset(product.a.rows, row + i)
             tile.c[i] = product.c.data + offset(product.c.rows, row + i) + column
-            if tile.accumulate:
-                for j from 0 <= j <= PANEL by CACHE_LINE:  # one more, as rows may straddle lines
-                    prefetch(tile.c[i] + min(j, PANEL - 1))
+            # This also keeps GCC from vectorising the loop, which stalls the tile's first loads.
+            prefetch(tile.c[i] + tile.columns - 1)
+            for j from 0 <= j < tile.columns by CACHE_LINE:
+                prefetch(tile.c[i] + j)
         tile.fetch_step = CACHE_LINE * TILE_VECTORS // 4
         if not fetch_from(&next_block, tile):
             tile.fetch, tile.fetch_step = tile.b, 0
@@ -144,7 +144,7 @@ cdef inline void sweep_rows(const Product* product, Tile* tile, Py_ssize_t colum
 
 cdef void multiply(const Product* product) noexcept nogil:
     cdef Py_ssize_t[DEPTH_BLOCK] offsets
-    cdef Py_ssize_t blocks = ceil_div(product.depth, min(DEPTH_BLOCK, BLOCK_FLOATS // PANEL))
+    cdef Py_ssize_t blocks = ceil_div(product.depth, DEPTH_BLOCK)
     cdef Py_ssize_t panel, block, column, first, k
     cdef Tile tile
     tile.b_step = product.b.row_step

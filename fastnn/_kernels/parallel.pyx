@@ -11,6 +11,7 @@ from fastnn._kernels.memory cimport data_of, empty
 from fastnn._kernels.simd cimport round_up
 
 from fastnn._cores import default_threads
+from fastnn._kernels.memory import guarded
 
 cdef extern from "simd.h" nogil:
     bint HAS_OPENMP
@@ -105,7 +106,9 @@ cdef int run_in_turn(const Task* tasks, Py_ssize_t count, Py_ssize_t scratch_siz
     cdef Py_ssize_t step = 0
     if scratch_size:
         scratch = spare_scratch.pop() if spare_scratch else None
-        if scratch is None or scratch.shape[0] < threads or scratch.shape[1] < scratch_size:
+        if guarded:  # no room to spare, which would hide an overrun
+            scratch = empty((threads, round_up(scratch_size, LINE)))
+        elif scratch is None or scratch.shape[0] < threads or scratch.shape[1] < scratch_size:
             scratch = empty((thread_count(), round_up(scratch_size, 1024)))
         start, step = data_of(scratch), scratch.shape[1]
     started = None if log is None else perf_counter()

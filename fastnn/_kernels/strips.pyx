@@ -47,9 +47,6 @@ cdef class Pass(Job):
         plan.cuts = ceil_div(down.out, plan.rows)
         plan.images = ceil_div(plan.samples, ceil_div(plan.samples, max(rows // down.out, 1)))
         plan.strips = ceil_div(plan.samples, plan.images) * plan.cuts
-        plan.pixels = plan.images * min(plan.rows, down.out) * across.out
-        plan.lines = plan.rows * down.stride + down.extra
-        plan.width = round_up(across.out, tile) * across.stride + across.extra
 
     cdef void cut_channels(self, Py_ssize_t channels, Py_ssize_t widest, Py_ssize_t unit) noexcept:
         """Into blocks of whole units, narrower than `widest` if that evens out the threads."""
@@ -66,7 +63,11 @@ cdef class Pass(Job):
     cdef void lay_out_scratch(self, Py_ssize_t window_channels) noexcept:
         cdef Plan* plan = &self.plan
         cdef Py_ssize_t[BUFFERS] sizes
+        cdef Axis down = self.op.down, across = self.op.across
         cdef int i
+        plan.pixels = plan.images * min(plan.rows, down.out) * across.out
+        plan.lines = plan.rows * down.stride + down.extra
+        plan.width = round_up(across.out, self.op.tile) * across.stride + across.extra
         plan.pitch = pitch_for(min(window_channels, self.op.channels))
         if self.op.compact:
             plan.pitch = self.op.channels
@@ -130,6 +131,7 @@ cdef class Pass(Job):
         strip.rows = min(self.plan.rows, end - row)
         strip.span.pixel = (image * self.op.down.out + row) * self.op.across.out
         strip.span.pixels = strip.images * strip.rows * self.op.across.out
+        strip.wanted = strip.span
         strip.ahead.count, strip.ahead.then = 0, NULL
 
     cdef void go_to(self, Strip* strip, Py_ssize_t number) noexcept nogil:

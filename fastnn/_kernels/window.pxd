@@ -27,6 +27,7 @@ cdef struct Plan:
 cdef struct Strip:
     Py_ssize_t image, images, row, rows
     Span span  # output pixels, and the item's block of output (forward) or input channels
+    Span wanted  # the part of that which the forward pass keeps
     bint warming_up  # whether it is another group's, redone for what it carries over
     bint learning  # whether this strip adds to the weights' gradients
     bint first  # whether it is the first to: `mixing_grad` is then still unwritten
@@ -86,7 +87,7 @@ cdef inline Index patches(const Strip* strip) noexcept nogil:
 
 
 cdef inline float* output_of(WindowOp op, const Plan* plan, const Strip* strip) noexcept nogil:
-    return plan.out + strip.span.pixel * op.filters + strip.span.channel
+    return plan.out + strip.wanted.pixel * op.filters + strip.span.channel
 
 
 cdef inline Py_ssize_t margin(WindowOp op, const Plan* plan) noexcept nogil:

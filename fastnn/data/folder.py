@@ -72,6 +72,7 @@ class ImageFolder(LazySamples):
 
     @property
     def shape(self) -> Shape:
+        """(images, height, width, 3)."""
         return len(self.paths), *self.size, 3
 
     def __getitem__(self, which: Any) -> AnyArray:

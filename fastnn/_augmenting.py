@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from fastnn._arrays import arrays_in, as_floats, as_numbers, each, elements
+from fastnn._arrays import arrays_in, as_floats, as_numbers, each, elements, take
 from fastnn._preprocessing import Prepare, recorded_preparation
 from fastnn._program import Program
 from fastnn._samples import as_samples
-from fastnn._types import Data, Size
+from fastnn._seeding import new_key
+from fastnn._types import Data, Indices, Size
 from fastnn.augment import Augmenter
 from fastnn.costs import CategoricalCrossEntropyCost, class_rows
 
@@ -44,6 +45,23 @@ class Augmented:
         if y is None:  # from a batch_fn, for a cost that needs no targets
             return self.augmenter(images, None, rng), None
         return self.augmenter(images, self.mixable(y) if self.augmenter.mixup else y, rng)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no subclass has changed what a call does."""
+        return type(self.augmenter).__call__ is Augmenter.__call__
+
+    def positions(self, share: range, total: int) -> Indices:
+        """The samples of a batch that a share depends on: under mixup, its predecessor too."""
+        return np.arange(share.start - bool(self.augmenter.mixup), share.stop) % total
+
+    def part(self, positions: Indices, x: Any, y: Any, rng: np.random.Generator) -> Any:
+        """From the samples at `positions`, the share of what the whole batch would give."""
+        mixup, images = self.augmenter.mixup, _with_channels(x, self.insize)
+        both = self.augmenter._apply(
+            images, self.mixable(y) if mixup else y, new_key(rng), positions
+        )
+        return take(list(both), slice(1, None)) if mixup else both
 
     def mixable(self, y: Any) -> Any:
         if isinstance(self.outsize, list):

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from fastnn._arrays import as_batch, count, elements, take
-from fastnn._augmenting import Augment, Prepared, keeps_targets
+from fastnn._augmenting import Augment, Augmented, Prepared, keeps_targets
 from fastnn._options import whole
 from fastnn._program import Program
+from fastnn._ranks import Ranks
 from fastnn._samples import LazySamples, as_samples, check_counts, check_sample_size, read_each
-from fastnn._types import Data, Size
-from fastnn.sampling import Sampler
+from fastnn._sharing import split_targets
+from fastnn._types import Data, Indices, Size
+from fastnn.sampling import InOrder, Pick, Sampler
 
 BatchFn = Callable[[Any, Any, int, "np.random.Generator"], Iterable[tuple[Any, Any]]]
+Batch = tuple[Any, ...]  # (x, y), or NOTHING
+NOTHING: Batch = ()  # falls to a rank when there is too little to go round
 CHECKED_FLOATS = 1 << 20  # targets that are checked at a time
 
 
@@ -58,22 +64,92 @@ class Feed:
             for start in range(0, len(self.y) if hasattr(cost, "check_targets") else 0, chunk):
                 cost.check_targets(self.outsize, take(self.y, slice(start, start + chunk)))
 
-    def epoch(self, number: int) -> tuple[Iterator[tuple[Data, Any]], int | None]:
-        """The checked batches, and how many they are if that is known."""
-        rng = np.random.default_rng([self.key, number])
+    def epoch(self, epoch: int, skip: int, ranks: Ranks) -> tuple[Iterator[Batch], int | None]:
+        """This rank's share of each batch after the first `skip`, and how many batches the epoch
+        has if that is known. A user's `batch_fn` yields the skipped ones before this returns."""
+        rng = np.random.default_rng([self.key, epoch])
         if not isinstance(self.batch_fn, Sampler):
-            return self.prepared(self.batch_fn(self.x, self.y, self.batch_size, rng), number), None
+            yielded = iter(self.batch_fn(self.x, self.y, self.batch_size, rng))
+            for _ in islice(yielded, skip):
+                pass
+            batches = (self.prepared(batch, epoch, i) for i, batch in enumerate(yielded, skip))
+            return batches if ranks.size == 1 else (_sliced(b, ranks) for b in batches), None
         picks = self.batch_fn.picks(self.y, self.batch_size, rng)
-        batches = read_each(lambda pick: pick.read(self.x, self.y), picks, [self.x, self.y])
-        return self.prepared(batches, number), len(picks)
+        if ranks.size > 1:
+            return self.shares(picks, epoch, skip, ranks), len(picks)
+        read = enumerate(self.read(picks[skip:]), skip)
+        return (self.prepared(batch, epoch, i) for i, batch in read), len(picks)
 
-    def prepared(self, batches: Iterable[Any], epoch: int) -> Iterator[tuple[Data, Any]]:
-        for number, batch in enumerate(batches):
-            x, y = _two(batch, "batch_fn must yield")
-            x, y = treated(self.augment, x, y, self.insize, [self.key, epoch, number + 1])
-            if not count(x):
-                raise ValueError("batch_fn yielded a batch with no samples")
-            yield x, y
+    def shares(self, picks: list[Pick], epoch: int, skip: int, ranks: Ranks) -> Iterator[Batch]:
+        """An `Augmenter` gives each image the draws that it has in the whole batch. A user's
+        function cannot do that, so it gets a generator of the rank's own."""
+        augment = self.augment
+        augmenter = augment if isinstance(augment, Augmented) and augment.is_plain else None
+
+        def positions(pick: Pick) -> Indices:
+            share = ranks.share(total := count(pick.rows))
+            if augmenter and share:
+                return augmenter.positions(share, total)
+            return np.arange(share.start, share.stop)
+
+        parts = (pick.part(positions(pick)) for pick in picks[skip:])
+        for i, batch in enumerate(self.read(parts), skip):
+            seed = [self.key, epoch, i + 1]
+            if not batch:
+                yield NOTHING
+            elif augmenter:
+                part = partial(augmenter.part, positions(picks[i]))
+                yield treated(part, batch[0], batch[1], self.insize, seed)
+            else:
+                yield treated(augment, batch[0], batch[1], self.insize, [*seed, ranks.rank + 1])
+
+    def dealt(self, ranks: Ranks, separable: bool) -> Iterator[Batch]:
+        """For scoring, the ranks take whole batches in turn. Yields once for each round. Where the
+        figures cannot depend on the batches, these are made small enough to go round."""
+        rng, size = np.random.default_rng([self.key, 0]), self.batch_size
+        batches: Iterator[Any]
+        if not isinstance(self.batch_fn, Sampler):
+            batches = _in_turn(self.batch_fn(self.x, self.y, size, rng), ranks)
+        else:
+            drawn = not (self.augment is None or isinstance(self.augment, Prepared))
+            if separable and type(self.batch_fn) is InOrder and not drawn:
+                size = min(size, -(-count(self.y) // ranks.size))
+            batches = self.read(_in_turn(self.batch_fn.picks(self.y, size, rng), ranks))
+        for turn, batch in enumerate(batches):
+            yield (
+                NOTHING
+                if batch is NOTHING
+                else self.prepared(batch, 0, turn * ranks.size + ranks.rank)
+            )
+
+    def read(self, picks: Iterable[Any]) -> Iterator[Batch]:
+        def read_one(pick: Any) -> Batch:
+            return NOTHING if pick is NOTHING or not count(pick.rows) else pick.read(self.x, self.y)
+
+        return read_each(read_one, picks, [self.x, self.y])
+
+    def prepared(self, batch: Any, epoch: int, number: int) -> Batch:
+        x, y = _two(batch, "batch_fn must yield")
+        x, y = treated(self.augment, x, y, self.insize, [self.key, epoch, number + 1])
+        if not count(x):
+            raise ValueError("batch_fn yielded a batch with no samples")
+        return x, y
+
+
+def _sliced(batch: Batch, ranks: Ranks) -> Batch:
+    (x, y), share = batch, ranks.share(count(batch[0]))
+    rows = slice(share.start, share.stop)
+    return (take(x, rows), split_targets(y, count(x), rows)) if share else NOTHING
+
+
+def _in_turn(items: Iterable[Any], ranks: Ranks) -> Iterator[Any]:
+    """This rank's item of each round. The last round may have none for it."""
+    dealt = 0
+    for dealt, item in enumerate(items, 1):
+        if (dealt - 1) % ranks.size == ranks.rank:
+            yield item
+    if 0 < dealt % ranks.size <= ranks.rank:
+        yield NOTHING
 
 
 def treated(

@@ -1,29 +1,33 @@
 """A net joined to its cost."""
 
-import math
-from collections import deque
 from typing import Any
 
 import numpy as np
 
-from fastnn._arrays import as_batch, count, each
+from fastnn import costs
+from fastnn._arrays import as_batch, count, take
 from fastnn._builtin import program_of
 from fastnn._labels import has_triplet
+from fastnn._sharing import Share
 from fastnn._steps import Plain, Sequence, Step
+from fastnn._tally import Tally
 from fastnn._types import Data, Grads
 from fastnn.costs import CategoricalCrossEntropyCost, CrossEntropyCost, TripletCost
 from fastnn.layers.activation import Sigmoid, Softmax
-from fastnn.metrics import Metric, NoMatchError, WholeSet
+from fastnn.metrics import Metric, accuracy
 
 # These costs take the last layer's input, where saturation has not yet lost anything.
 HEADS: dict[type, type] = {CategoricalCrossEntropyCost: Softmax, CrossEntropyCost: Sigmoid}
-LATEST = 4096  # in training, whole-set metrics see so many of the epoch's last outputs
+# These are known to judge each sample on its own.
+SEPARABLE = (*HEADS, costs.SquareCost, costs.ExpCost, costs.ContrastiveCost, costs.ChopraCost)
 
 
 class Objective:
-    """Scores batches, and keeps the sample-weighted totals of the loss and the metrics."""
+    """Scores batches, and keeps their figures in `tally`."""
 
-    def __init__(self, net: Any, cost: Any, metrics: dict[str, Metric]) -> None:
+    def __init__(
+        self, net: Any, cost: Any, metrics: dict[str, Metric], training: bool = False
+    ) -> None:
         if isinstance(cost, type) or not (hasattr(cost, "compute") and hasattr(cost, "gradient")):
             raise TypeError(f"cost must be an ErrorCost, such as SquareCost(); got {cost!r}")
         self.program, self.cost, self.metrics = program_of(net), cost, metrics
@@ -32,32 +36,42 @@ class Objective:
         last = self.program.steps.last
         if isinstance(last, Plain) and isinstance(last.layer, HEADS.get(type(cost), ())):
             self.body, self.head = Sequence(self.program.steps.leading), last
-        self.samples = 0
-        self.totals = dict.fromkeys(["loss", *metrics], 0.0)
-        self.whole_set = [name for name in metrics if isinstance(metrics[name], WholeSet)]
-        self.kept: deque[tuple[Data, Any]] = deque()  # outputs and targets, for those metrics
-        self.forgotten = 0  # samples that are no longer kept
-        self.training = False
-        self.lacks_triplets = isinstance(cost, TripletCost)
+        self.tally = Tally(metrics, training)
+        self.needs_triplets = isinstance(cost, TripletCost)
+        # Whether a batch's figures are the weighted means of those of its parts.
+        self.separable = type(cost) in SEPARABLE and all(f is accuracy for f in metrics.values())
 
-    def gradients(self, x: Data, y: Any) -> tuple[float, Grads]:
-        """The batch's loss in training, and its gradient by the weights."""
+    def gradients(self, x: Data, y: Any, share: Share | None = None) -> tuple[float, Grads]:
+        """The batch's loss in training, and its gradient by the weights.
+
+        If `x` is a `share` of the batch, the loss is still that of the whole, and the gradient is
+        this rank's term of the sum.
+        """
         out, tape = self.body.forward(x, False)
-        self.training = True
-        if type(self.cost) is TripletCost:
-            loss, err = self.cost._with_gradient(out, y)
-        elif self.head is None:
-            loss, err = float(self.cost.compute(out, y)), self.cost.gradient(out, y)
-            err = as_batch(err, self.program.outsize, "the cost's gradient")
-            if count(err) != count(x):
-                raise ValueError(f"the cost's gradient has {count(err)} samples, not {count(x)}")
+        if share is None:
+            loss, err = self.with_gradient(out, y)
+        elif self.separable:
+            loss, err = self.with_gradient(out, y)
+            err *= np.float32(share.weight)
         else:
-            loss, err = self.cost._from_logits(out, y)
+            out, y = share.whole(out, y)
+            loss, err = self.with_gradient(out, y)
+            err, share = take(err, share.rows), None
         grads: Grads = {}
         self.body.backprop(tape, err, grads, False)
-        loss += self.program.penalty()
-        self.record(loss, out, y)
-        return loss, grads
+        return self.record(loss + self.program.penalty(), out, y, share), grads
+
+    def with_gradient(self, out: Data, y: Any) -> tuple[float, Data]:
+        """The mean cost of the body's output, and its gradient by that."""
+        if type(self.cost) is TripletCost:
+            return self.cost._with_gradient(out, y)
+        if self.head is not None:
+            return self.cost._from_logits(out, y)  # type: ignore[no-any-return]
+        loss, err = float(self.cost.compute(out, y)), self.cost.gradient(out, y)
+        err = as_batch(err, self.program.outsize, "the cost's gradient")
+        if count(err) != count(out):
+            raise ValueError(f"the cost's gradient has {count(err)} samples, not {count(out)}")
+        return loss, err
 
     def score(self, x: Data, y: Any, penalty: float) -> None:
         """Records the batch's figures in inference."""
@@ -65,42 +79,27 @@ class Objective:
         loss = self.cost.compute(out, y) if self.head is None else self.cost._from_logits(out, y)[0]
         self.record(float(loss) + penalty, out, y)
 
-    def record(self, loss: float, out: Data, y: Any) -> None:
-        samples = count(out)
-        self.samples += samples
-        self.totals["loss"] += loss * samples
+    def record(self, loss: float, out: Data, y: Any, share: Share | None = None) -> float:
+        """Returns the whole batch's loss."""
+        tally, means = self.tally, {"loss": float(loss)}
         if self.metrics and self.head is not None:
             out = self.head.infer(out)
-        for name, metric in self.metrics.items():
-            if name not in self.whole_set:
-                self.totals[name] += float(np.mean(metric(out, y))) * samples
-        if self.whole_set:
-            self.keep(out, y)
-        self.lacks_triplets = self.lacks_triplets and not has_triplet(y)
-
-    def keep(self, out: Data, y: Any) -> None:
-        grouped = isinstance(out, list) and isinstance(y, (list, tuple))
-        targets = each(np.array, list(y)) if grouped else np.array(y)
-        self.kept.append((each(np.array, out), targets))
-        while self.training and self.samples - self.forgotten - count(self.kept[0][0]) >= LATEST:
-            self.forgotten += count(self.kept.popleft()[0])
-
-    def over_the_set(self, name: str) -> float:
-        out, y = each(lambda *batches: np.concatenate(batches), *map(list, self.kept))
-        try:
-            return float(self.metrics[name](out, y))
-        except NoMatchError:
-            if self.training:  # what a sampler happened to draw is no reason to end a run
-                return math.nan
-            raise
+        for name, metric in tally.by_batch.items():
+            means[name] = float(np.mean(metric(out, y)))
+        if share is None:
+            tally.add(count(out), means)
+        else:
+            tally.add(share.total, means := share.means(means))
+        if tally.whole_set:
+            tally.keep(out, y)
+        if self.needs_triplets and not tally.saw_triplet:
+            tally.saw_triplet = has_triplet(y)
+        return means["loss"]
 
     def means(self) -> dict[str, float]:
-        if not self.samples:
-            raise ValueError("batch_fn yielded no batches")
-        if self.lacks_triplets:
+        if self.needs_triplets and self.tally.samples and not self.tally.saw_triplet:
             raise ValueError(
                 "no batch held a triplet: two samples of one class and one of another. Check that "
                 "y holds classes, and draw batches with batch_fn=fastnn.sampling.ClassBatches()"
             )
-        means = {name: total / self.samples for name, total in self.totals.items()}
-        return means | {name: self.over_the_set(name) for name in self.whole_set}
+        return self.tally.means()

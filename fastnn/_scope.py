@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fastnn._sharing import Share
     from fastnn.optim import Optimizer
 
 
@@ -32,6 +33,7 @@ class Scope:
     lr_scale: float = 1.0
     frozen: bool = False  # `forward` runs as in inference
     keys: Keys | None = None
+    share: Share | None = None  # the batch is this part of one that ranks share
 
 
 _scope = ContextVar("fastnn scope", default=Scope())  # noqa: B039 (it is immutable)

@@ -12,7 +12,11 @@ History = dict[str, list[float]]
 
 
 class Callback:
-    """A callback with a start and an end. A plain function `f(net, history)` serves as one too."""
+    """A callback with a start and an end. A plain function `f(net, history)` serves as one too.
+
+    One that remembers something between epochs can have it kept in a checkpoint: define `state()`,
+    which returns a dict of arrays, numbers and strings, and `load_state(state)`.
+    """
 
     def start(self, net: Any, history: History) -> None:
         """Before the first step. `history` has all its keys already."""
@@ -68,3 +72,9 @@ class EarlyStopping(Callback):
     def finish(self, net: Any, history: History) -> None:
         if self._best_state:
             net.load_state(self._best_state)
+
+    def state(self) -> dict[str, AnyArray]:
+        return self._best_state
+
+    def load_state(self, state: dict[str, AnyArray]) -> None:
+        self._best_state = state

@@ -12,6 +12,7 @@ import numpy as np
 from fastnn._arrays import count, take
 from fastnn._labels import class_numbers
 from fastnn._options import whole
+from fastnn._sharing import split_targets
 from fastnn._types import Data, Indices
 from fastnn.costs import TripletCost
 
@@ -21,6 +22,10 @@ class Pick(NamedTuple):
 
     rows: Indices | list[Indices]  # a list makes a group out of one set of samples
     targets: Any = None  # None means the rows of y
+
+    def part(self, positions: Indices) -> Pick:
+        targets = split_targets(self.targets, count(self.rows), positions)
+        return Pick(take(self.rows, positions), targets)
 
     def read(self, x: Data, y: Data) -> tuple[Data, Data]:
         rows = self.rows

@@ -1,10 +1,10 @@
 """Training, scoring and predicting over whole data sets."""
 
-import math
-import time
+import copy
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,28 +13,38 @@ from fastnn._arrays import check_samples, count, each, elements, take
 from fastnn._augmenting import Augment, for_inference, for_training
 from fastnn._builtin import program_of
 from fastnn._feeding import BatchFn, Feed, treated
-from fastnn._kernels.update import sum_of_squares
+from fastnn._files import FilePath, _checksum
+from fastnn._keeping import Keeper
 from fastnn._objective import Objective
 from fastnn._options import flag, whole
-from fastnn._preprocessing import record_preprocessing
-from fastnn._program import nets_in
-from fastnn._progress import show_epoch, with_bar
+from fastnn._preprocessing import preprocessing_of, record_preprocessing
+from fastnn._program import nets_in, require_state
+from fastnn._ranks import Ranks
+from fastnn._run import NotFiniteError, Run, joint_means, score_dealt
 from fastnn._samples import as_samples, check_sample_size, read_each
-from fastnn._scope import Keys, scope
 from fastnn._seeding import new_key
+from fastnn._settings import (
+    Settings,
+    flattened,
+    of_cost,
+    of_data,
+    of_net,
+    require_same_settings,
+)
+from fastnn._snapshot import Options, copy_progress_from_first
 from fastnn._types import Data, Seed
 from fastnn.augment import Augmenter
 from fastnn.callbacks import Callback, History
+from fastnn.checkpoints import Checkpoint
 from fastnn.layers.norm import BatchNorm
 from fastnn.metrics import named_metrics
 from fastnn.optim import Optimizer, as_optimizer
 from fastnn.sampling import Shuffled, scoring_sampler
+from fastnn.saving import arrays_of
+
+__all__ = ["NotFiniteError", "evaluate", "predict", "train"]
 
 PREDICTED_FLOATS = 1 << 22  # of input, read at a time
-
-
-class NotFiniteError(FloatingPointError, ValueError):
-    """The loss or a gradient stopped being finite. The step was not taken."""
 
 
 def train(
@@ -50,9 +60,13 @@ def train(
     validation: tuple[Any, Any] | None = None,
     metrics: Any = (),
     callbacks: Iterable[Callable[[Any, History], bool | None]] = (),
+    checkpoint: FilePath | Checkpoint | None = None,
     display_every: int = 1,
     progress: bool = True,
     seed: Seed = None,
+    comm: Any = None,
+    *,
+    sync_batch_norm: bool = True,
 ) -> History:
     """Minimises the mean cost, changing `net` in place, and returns each epoch's figures.
 
@@ -69,95 +83,106 @@ def train(
         metrics: "accuracy", "recall@k" (any k), "verification", or functions `f(out, y)` that give
             a batch's mean.
         callbacks: Each is called as `f(net, history)` after every epoch; True stops the training.
+        checkpoint: A path, or a `Checkpoint` with intervals. The run is saved there as it goes, and
+            the same call continues it. On SIGTERM or SIGUSR1 it saves and raises `SystemExit`; on
+            Ctrl-C it saves and raises `KeyboardInterrupt`.
         display_every: Prints the figures of every so many epochs, if `progress` is on.
         seed: Fixes shuffling, augmentation and dropout for this call.
+        comm: An MPI communicator, whose ranks share every batch, from the weights and the seed of
+            rank 0. All must pass the same data and options. `batch_size` counts all the shares.
+        sync_batch_norm: With False, batch norm takes each rank's share as a batch of its own.
 
     Raises:
         NotFiniteError: With the weights as they were after the last good step.
     """
-    epochs, display_every = whole("epochs", epochs, least=0), whole("display_every", display_every)
-    progress, optimizer = flag("progress", progress), as_optimizer("optimizer", optimizer)
-    metrics, callbacks = named_metrics(metrics), _as_callbacks(callbacks)
-    program = Objective(net, cost, metrics).program
-    if batch_fn is None:
-        batch_fn = Shuffled(join_last=any(isinstance(part, BatchNorm) for _, part in nets_in(net)))
-    key = new_key(seed)
-    treatment = for_training(augment, net, program, cost)
-    feed = Feed(program, x, y, batch_size, batch_fn, treatment, key)
-    feed.check_targets(cost)
-    history: History = {name: [] for name in ("loss", *metrics)}
-    hooks = [callback for callback in callbacks if isinstance(callback, Callback)]
-    steps = _Stepper(Keys(key), optimizer)
-    with _keeping_preprocessing(net, augment, steps):
-        held_out = None
-        if validation is not None:
-            held_out = _validation_feed(feed, net, cost, validation, augment)
-            history |= {f"val_{name}": [] for name in history}
+    ranks = Ranks(comm)
+    with ExitStack() as cleanup:
+        with ranks.failing_together():
+            epochs = whole("epochs", epochs, least=0)
+            display_every = whole("display_every", display_every)
+            progress, optimizer = flag("progress", progress), as_optimizer("optimizer", optimizer)
+            sync_batch_norm = flag("sync_batch_norm", sync_batch_norm)
+            metrics, callbacks = named_metrics(metrics), _as_callbacks(callbacks)
+            if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
+                checkpoint = Checkpoint(checkpoint)
+            program = Objective(net, cost, metrics).program
+            if checkpoint is not None or comm is not None:
+                require_state(net, "comm=" if checkpoint is None else "checkpoint=")
+            if batch_fn is None:
+                batch_fn = Shuffled(any(isinstance(part, BatchNorm) for _, part in nets_in(net)))
+            key, treatment = new_key(seed), for_training(augment, net, program, cost)
+            feed = Feed(program, x, y, batch_size, batch_fn, treatment, key)
+            feed.check_targets(cost)
+            run = Run(net, cost, metrics, optimizer, callbacks, feed, ranks, sync_batch_norm)
+            run.history = {name: [] for name in ("loss", *metrics)}
+            cleanup.enter_context(_keeping_preprocessing(run, augment))
+            if validation is not None:
+                run.held_out = _validation_feed(feed, net, cost, validation, augment)
+                run.history |= {f"val_{name}": [] for name in run.history}
+        cleanup.enter_context(ranks.aborting())
+        if ranks.size > 1:
+            _agree(run, _settings(run, augment) | {"epochs": epochs}, checkpoint)
+        saved = None
+        if checkpoint is not None:
+            given = int(seed) if isinstance(seed, Integral) else None
+            settings = _settings(run, augment) | {"seed": ranks.from_first(given)}
+            run.keeper = Keeper(checkpoint, run, settings)
+            cleanup.enter_context(run.keeper.signals)
+            saved = run.keeper.find(epochs)
+        hooks = [callback for callback in callbacks if isinstance(callback, Callback)]
         for hook in hooks:
-            hook.start(net, history)
-        for epoch in range(epochs):
-            started, title = time.perf_counter(), f"epoch {epoch + 1}/{epochs}"
-            batches, total = feed.epoch(epoch)
-            shown = with_bar(batches, total, title) if progress else batches
-            figures = steps.run(Objective(net, cost, metrics), shown, epoch)
-            if held_out is not None:
-                scores = _score(Objective(net, cost, metrics), held_out)
-                figures |= {f"val_{name}": value for name, value in scores.items()}
-            for name, value in figures.items():
-                history[name].append(value)
-            if progress and ((epoch + 1) % display_every == 0 or epoch + 1 == epochs):
-                show_epoch(title, figures, time.perf_counter() - started)
-            verdicts = [callback(net, history) for callback in callbacks]
-            if any(isinstance(verdict, (bool, np.bool_)) and verdict for verdict in verdicts):
-                break
+            hook.start(net, run.history)
+        if run.keeper is not None:
+            run.keeper.take_up(saved)
+        del saved  # as large as the net and its moments
+        run.finish(epochs, display_every, progress)
         for hook in hooks:
-            hook.finish(net, history)
-    return history
+            hook.finish(net, run.history)
+    return run.history
+
+
+def _settings(run: Run, augment: Any) -> Settings:
+    """Besides the net and the seed, what the steps and the history depend on."""
+    feed, held_out = run.feed, run.held_out
+    return {
+        "batch_size": feed.batch_size,
+        "metrics": list(run.metrics),
+        "sync_batch_norm": run.sync_batch_norm,
+        **of_cost(run.cost),
+        **flattened("optimizer", run.optimizer),
+        **flattened("batch_fn", feed.batch_fn),
+        **flattened("augment", augment),
+        **flattened("preprocessing", preprocessing_of(run.net)),
+        **of_data("x", feed.x),
+        **of_data("y", feed.y),
+        **of_data("validation", held_out and [held_out.x, held_out.y]),
+    }
+
+
+def _agree(run: Run, settings: Settings, checkpoint: Checkpoint | None) -> None:
+    """Gives every rank the net and the seed of the first."""
+    net, ranks = run.net, run.ranks
+    settings |= of_net(net) | Options(net).settings() | {"checkpoints": checkpoint is not None}
+    require_same_settings(ranks, settings)
+    ranks.copy_state_from_first(net)
+    copy_progress_from_first(ranks, net)
+    run.feed.key = ranks.from_first(run.feed.key)
 
 
 @contextmanager
-def _keeping_preprocessing(net: Any, augment: Any, steps: "_Stepper") -> Iterator[None]:
+def _keeping_preprocessing(run: Run, augment: Any) -> Iterator[None]:
     """The net has it from the start, for a `batch_fn` that calls `predict`. A run that takes no
     step leaves the net as it was."""
     if augment is None:
         yield
         return
     record = augment._preparation() if isinstance(augment, Augmenter) else None
-    undo = record_preprocessing(net, record)
+    undo = record_preprocessing(run.net, record)
     try:
         yield
     finally:
-        if not steps.taken:
+        if not run.steps:
             undo()
-
-
-class _Stepper:
-    """Takes a run's steps, and counts them."""
-
-    def __init__(self, keys: Keys, optimizer: Optimizer | None) -> None:
-        self.keys, self.optimizer, self.taken = keys, optimizer, 0
-
-    def run(
-        self, objective: Objective, batches: Iterable[tuple[Data, Any]], epoch: int
-    ) -> dict[str, float]:
-        with scope(optimizer=self.optimizer, lr_scale=1.0, frozen=False, keys=self.keys):
-            for x, y in batches:
-                self.keys.start_step(self.taken)
-                loss, grads = objective.gradients(x, y)
-                if not math.isfinite(loss + sum_of_squares(grads.values())):
-                    raise self.not_finite(loss, grads, epoch)
-                objective.program.updater.apply(grads)
-                del grads  # frees their memory for the next step
-                self.taken += 1
-        return objective.means()
-
-    def not_finite(self, loss: float, grads: dict[str, Any], epoch: int) -> NotFiniteError:
-        bad = (name for name in grads if not math.isfinite(sum_of_squares([grads[name]])))
-        what = f"the gradient of {next(bad, 'a weight')}" if math.isfinite(loss) else "the loss"
-        return NotFiniteError(
-            f"{what} is not finite at step {self.taken + 1} (epoch {epoch + 1}), so that step "
-            "was not taken. Look for NaN in the data, lower the rate, or set clip_norm"
-        )
 
 
 def _as_callbacks(callbacks: Any) -> list[Any]:
@@ -182,13 +207,6 @@ def _validation_feed(feed: Feed, net: Any, cost: Any, validation: Any, augment: 
     return result
 
 
-def _score(objective: Objective, feed: Feed) -> dict[str, float]:
-    penalty = objective.program.penalty()
-    for x, y in feed.epoch(0)[0]:
-        objective.score(x, y, penalty)
-    return objective.means()
-
-
 def evaluate(
     net: Any,
     cost: Any,
@@ -198,16 +216,38 @@ def evaluate(
     batch_size: int | None = 64,
     batch_fn: BatchFn | None = None,
     augment: Augment | None = None,
+    comm: Any = None,
 ) -> dict[str, float]:
     """The mean "loss" (the cost plus the layers' `l2`) and each metric, in inference.
 
     The arguments are those of `train`. Images are prepared as `predict` prepares them. `batch_fn`,
-    and an `augment` that is a function, get the same draws at every call.
+    and an `augment` that is a function, get the same draws at every call. The ranks of `comm` take
+    the batches in turn, and all return the figures of the whole set. The weights are rank 0's.
     """
-    objective = Objective(net, cost, named_metrics(metrics))
-    program, sampler = objective.program, batch_fn or scoring_sampler(cost)
-    feed = Feed(program, x, y, batch_size, sampler, for_inference(augment, net, program), 0)
-    return _score(objective, feed)
+    ranks = Ranks(comm)
+    with ranks.failing_together():
+        objective = Objective(net, cost, named_metrics(metrics))
+        program, sampler = objective.program, batch_fn or scoring_sampler(cost)
+        feed = Feed(program, x, y, batch_size, sampler, for_inference(augment, net, program), 0)
+    if ranks.size > 1:
+        settings = {"batch_size": feed.batch_size, "metrics": list(objective.metrics)}
+        settings |= of_cost(cost) | of_data("x", feed.x) | of_data("y", feed.y)
+        require_same_settings(ranks, settings | of_net(net))
+        objective = Objective(_as_on_first(net, ranks), cost, objective.metrics)
+    with ranks.failing_together():
+        score_dealt(objective, feed, ranks)
+    return joint_means(objective, ranks)
+
+
+def _as_on_first(net: Any, ranks: Ranks) -> Any:
+    """The net itself if it has rank 0's state already; otherwise a copy that has."""
+    with ranks.failing_together():
+        own = _checksum(None, arrays_of(net)) if hasattr(net, "state") else 0
+    checksums = ranks.gather(own)
+    if len(set(checksums)) > 1:
+        net = net if own == checksums[0] else copy.deepcopy(net)
+        ranks.copy_state_from_first(net)
+    return net
 
 
 def predict(net: Any, x: Any, augment: Augment | None = None) -> Data:

@@ -2,14 +2,17 @@
 
 from typing import Any
 
+import numpy as np
+
 from fastnn._fusion import Part, Rectify
 from fastnn._kernels import elementwise, rowwise
 from fastnn._kernels.elementwise import Function, apply
 from fastnn._options import Checked, fraction
 from fastnn._scope import current_scope
 from fastnn._seeding import new_key
+from fastnn._sharing import Share
 from fastnn._steps import Place
-from fastnn._types import Data
+from fastnn._types import Array, Data
 from fastnn.layers.base import PlainLayer
 
 
@@ -96,12 +99,30 @@ class Dropout(PlainLayer):
     def _forward(self, x: Data) -> tuple[Data, Any]:
         if not self.rate:
             return x, None
-        keys = current_scope().keys
-        draw = (self.rate, keys.draw() if keys else new_key(), 0)  # the mask is drawn again later
-        return elementwise.dropout(x, *draw), draw
+        scope = current_scope()
+        key = scope.keys.draw() if scope.keys else new_key()
+        draw = (self.rate, key, _stream_starts(x, scope.share))  # the mask is drawn again later
+        return _dropped(x, *draw), draw
 
     def _backward(self, saved: Any, err: Data) -> Data:
-        return err if saved is None else elementwise.dropout(err, *saved)
+        return err if saved is None else _dropped(err, *saved)
+
+
+def _stream_starts(x: Array, share: Share | None) -> list[int]:
+    """Where `x` lies in the batch that one process would have here. Within a Siamese net it holds
+    the share of each member, end to end, and each of those runs has its own start."""
+    if share is None:
+        return [0]
+    runs = len(x) // share.samples if len(x) % share.samples == 0 else 1
+    width = -(-x.size // (runs * share.samples or 1))
+    return [(run * share.total + share.rows.start) * width for run in range(runs)]
+
+
+def _dropped(x: Array, rate: float, key: int, starts: list[int]) -> Array:
+    if len(starts) < 2:
+        return elementwise.dropout(x, rate, key, sum(starts))
+    runs = zip(np.split(x, len(starts)), starts, strict=True)
+    return np.concatenate([elementwise.dropout(run, rate, key, start) for run, start in runs])
 
 
 ACTIVATIONS: dict[str, type[PlainLayer]] = {

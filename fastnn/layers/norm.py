@@ -9,6 +9,8 @@ from fastnn._fusion import Normalize, Part
 from fastnn._kernels import norm
 from fastnn._kernels.forward import moments_of
 from fastnn._options import Checked, fraction, positive
+from fastnn._ranks import Ranks
+from fastnn._scope import current_scope
 from fastnn._steps import Place
 from fastnn._types import AnyArray, Array, Doubles, Grads, Shape, Size
 from fastnn.layers.base import Layer, filled, one_array
@@ -97,6 +99,8 @@ class BatchNorm(Layer):
             return self._running_moments, self._running_affine
         if moments is None:
             moments = moments_of(x, x.shape[-1])
+        if ranks := _synchronised():
+            ranks.add_up(moments)
         return moments, self._affine(moments)
 
     def _backward(
@@ -105,6 +109,11 @@ class BatchNorm(Layer):
         """Adds to `grads`, which is None if frozen, and gives the input gradient's affine."""
         gamma, beta, result = norm.gradients(moments, affine, sums, self.epsilon, grads is None)
         if grads is not None:
+            if (
+                ranks := _synchronised()
+            ):  # gamma and beta stay this rank's terms, as other grads are
+                ranks.add_up(sums)
+                result = norm.gradients(moments, affine, sums, self.epsilon, False)[2]
             grads[prefix + "gamma"], grads[prefix + "beta"] = gamma, beta
             grads[prefix + "statistics"] = moments * STATISTICS_SCALE
         return result
@@ -116,3 +125,9 @@ class BatchNorm(Layer):
             weight = (1 - self.momentum) / (1 - self.momentum**count)
             norm.follow_moments(moments, weight, state["mean"], state["variance"])
         super()._update(grads, rule, rate, scale)
+
+
+def _synchronised() -> Ranks | None:
+    """The ranks over whose shares of the batch the statistics are taken."""
+    share = current_scope().share
+    return share.ranks if share is not None and share.sync_batch_norm else None

@@ -1,0 +1,139 @@
+"""What training changes besides a net's `state`: optimizers' memories, options, random streams."""
+
+import random
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from fastnn._architecture import TRAINING_OPTIONS, _is_plain, _plain, _rule
+from fastnn._arrays import pooled_copy
+from fastnn._builtin import Builtin
+from fastnn._ranks import Ranks
+from fastnn._seeding import generator
+from fastnn._settings import Settings, flattened, is_builtin
+from fastnn.layers.base import Layer
+from fastnn.optim import Progress
+
+OPTIONS = (*(name for name in TRAINING_OPTIONS if name != "pretraining"), "_frozen")
+OWN_CODE = "own code"  # stands for an option that no file can hold
+DEEPEST_SEARCH = 6  # attributes, lists and dicts between a user's net and a built-in one
+
+
+def builtins_in(net: Any) -> dict[str, Builtin]:
+    """By their paths, as "net.0.2". A user's net may keep some in its attributes."""
+    found: dict[str, Builtin] = {}
+    seen: set[int] = set()
+
+    def visit(value: Any, path: str, depth: int) -> None:
+        if id(value) in seen or depth > DEEPEST_SEARCH:
+            return
+        if isinstance(value, Builtin):
+            found[path], depth = value, 0
+        if _is_net(value):
+            seen.add(id(value))
+        for key, part in _parts_of(value):
+            visit(part, f"{path}.{key}", depth + 1)
+
+    visit(net, "net", 0)
+    return found
+
+
+def _is_net(value: Any) -> bool:
+    return hasattr(type(value), "forward") and not isinstance(value, (type, ModuleType))
+
+
+def _parts_of(value: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, (list, tuple)):
+        yield from enumerate(value)
+    elif isinstance(value, dict):
+        yield from value.items()
+    elif _is_net(value):
+        yield from enumerate(getattr(value, "_children", ()))
+        if not is_builtin(value):
+            yield from getattr(value, "__dict__", {}).items()
+
+
+def _learners(net: Any) -> dict[str, Layer]:
+    nets = builtins_in(net).items()
+    return {path: layer for path, layer in nets if isinstance(layer, Layer) and layer._state}
+
+
+def progress_of(net: Any) -> dict[str, Any]:
+    """Each layer's moments and step counts."""
+    return {path: dict(vars(layer._progress)) for path, layer in _learners(net).items()}
+
+
+def prepared_progress(net: Any, saved: dict[str, Any]) -> list[tuple[Layer, Progress]]:
+    """What to give each layer. Changes nothing."""
+    layers = _learners(net)
+    if odd := sorted(layers.keys() ^ saved.keys()):
+        raise ValueError(f"only one of the two nets has a layer with weights at {odd[0]}")
+    result = []
+    for path, layer in layers.items():
+        moments = {name: pooled_copy(array) for name, array in saved[path]["moments"].items()}
+        result.append((layer, Progress(**saved[path] | {"moments": moments})))
+    return result
+
+
+def copy_progress_from_first(ranks: Ranks, net: Any) -> None:
+    for layer, progress in prepared_progress(net, ranks.from_first(progress_of(net))):
+        layer._progress = progress
+
+
+class Options:
+    """The nets' rates, rules and freezing, which a callback may change in the course of a run."""
+
+    def __init__(self, net: Any) -> None:
+        self.places = {
+            f"{path}.{name.lstrip('_')}": (inner, name)
+            for path, inner in builtins_in(net).items()
+            for name in OPTIONS
+            if name in vars(inner)
+        }
+
+    def values(self) -> dict[str, Any]:
+        return {key: getattr(inner, name) for key, (inner, name) in self.places.items()}
+
+    def settings(self) -> Settings:
+        return {
+            k: v for key, value in self.values().items() for k, v in flattened(key, value).items()
+        }
+
+    def changes(self, start: Settings) -> dict[str, Any]:
+        """The options that are no longer as in `start`."""
+        changed = {
+            key: value
+            for key, value in self.values().items()
+            if any(start.get(name, v) != v for name, v in flattened(key, value).items())
+        }
+        return {key: _plain(v) if _is_plain(v) else OWN_CODE for key, v in changed.items()}
+
+    def prepared(self, changes: dict[str, Any]) -> dict[str, Any]:
+        return {key: _rule(v) if isinstance(v, dict) else v for key, v in changes.items()}
+
+    def apply(self, values: dict[str, Any]) -> None:
+        for key, value in values.items():
+            inner, name = self.places[key]
+            if name == "_frozen":
+                inner.freeze_below(value)  # type: ignore[attr-defined]
+            else:
+                setattr(inner, name, value)
+
+
+def streams() -> dict[str, Any]:
+    """The global random streams, from which a user's functions may draw."""
+    version, words, normal = random.getstate()
+    return {
+        "fastnn": generator().bit_generator.state,
+        "numpy": np.random.get_state(legacy=False),
+        "python": [version, np.array(words, np.uint32), normal],
+    }
+
+
+def set_streams(saved: dict[str, Any]) -> None:
+    version, words, normal = saved["python"]
+    generator().bit_generator.state = saved["fastnn"]
+    np.random.set_state(saved["numpy"])
+    random.setstate((version, tuple(words.tolist()), normal))

@@ -3,7 +3,6 @@
 Run `python -m bench.flat_memory`, alone or under `mpiexec` with `--mpi`.
 """
 
-import mmap
 import sys
 import tempfile
 from pathlib import Path
@@ -11,14 +10,11 @@ from pathlib import Path
 import numpy as np
 
 import fastnn as nn
+from bench.memory import resident_megabytes
 from fastnn.augment import Augmenter
 
 EPOCHS, STEPS, LARGEST_BATCH = 10, 1000, 96
 MOST_GROWTH = 2.0  # MB, from the second epoch to the last
-
-
-def resident_mb():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
 
 
 def any_size(x, y, batch_size, rng):
@@ -49,7 +45,7 @@ def main(comm):
             augment=Augmenter((16, 16), True, rotate=10, mixup=0.2, preprocess="unit"),
             validation=(x[:100], y[:100]),
             metrics=["accuracy"],
-            callbacks=[lambda net, history: sizes.append(resident_mb())],
+            callbacks=[lambda net, history: sizes.append(resident_megabytes())],
             checkpoint=Path(folder, "run.safetensors"),
             progress=False,
             seed=0,

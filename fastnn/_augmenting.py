@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastnn._arrays import arrays_in, as_floats, as_numbers, each, elements, take
-from fastnn._preprocessing import Prepare, recorded_preparation
+from fastnn._preprocessing import Prepare, preprocessing_of, recorded_preparation
 from fastnn._program import Program
 from fastnn._samples import as_samples
 from fastnn._seeding import new_key
@@ -39,9 +39,10 @@ class Augmented:
     insize: Size
     outsize: Size
     cost: Any
+    lacks: Any = None  # the `preprocess` that the net was trained with, if the augmenter has none
 
     def __call__(self, x: Any, y: Any, rng: np.random.Generator) -> Any:
-        images = _with_channels(x, self.insize)
+        images = self.images(x)
         if y is None:  # from a batch_fn, for a cost that needs no targets
             return self.augmenter(images, None, rng), None
         return self.augmenter(images, self.mixable(y) if self.augmenter.mixup else y, rng)
@@ -57,11 +58,20 @@ class Augmented:
 
     def part(self, positions: Indices, x: Any, y: Any, rng: np.random.Generator) -> Any:
         """From the samples at `positions`, the share of what the whole batch would give."""
-        mixup, images = self.augmenter.mixup, _with_channels(x, self.insize)
+        mixup, images = self.augmenter.mixup, self.images(x)
         both = self.augmenter._apply(
             images, self.mixable(y) if mixup else y, new_key(rng), positions
         )
         return take(list(both), slice(1, None)) if mixup else both
+
+    def images(self, x: Any) -> Data:
+        images = _with_channels(x, self.insize)
+        if self.lacks and any(member.dtype == np.uint8 for member in arrays_in(images)):
+            raise ValueError(
+                f"the net was trained with preprocess={self.lacks!r}, which augment lacks: "
+                "pass it to the Augmenter too"
+            )
+        return images
 
     def mixable(self, y: Any) -> Any:
         if isinstance(self.outsize, list):
@@ -89,7 +99,10 @@ def for_training(augment: Any, net: Any, program: Program, cost: Any) -> Augment
                 "augment would move the images' pixels and leave their targets, which are images "
                 "too, in place. Pass a function that moves both, with augmenter.for_masks()"
             )
-    return Augmented(augment, program.insize, program.outsize, cost)
+    record, lacks = preprocessing_of(net), None
+    if isinstance(record, dict) and augment.preprocess is None and augment != Augmenter():
+        lacks = record.get("preprocess")
+    return Augmented(augment, program.insize, program.outsize, cost, lacks)
 
 
 def for_inference(augment: Any, net: Any, program: Program) -> Augment | None:

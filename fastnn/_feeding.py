@@ -44,7 +44,7 @@ class Feed:
         self.batch_fn, self.augment, self.key = batch_fn, augment, key
         if isinstance(batch_fn, Sampler):
             size = self.insize[0] if batch_fn.members else self.insize
-            x, y = as_samples(x, size, "x"), as_samples(y, self.outsize, "y")  # type: ignore[arg-type]
+            x, y = as_samples(x, size, "x"), _as_targets(y, self.outsize)  # type: ignore[arg-type]
             if augment is None and count(x):
                 check_sample_size(x, size, "x")  # type: ignore[arg-type]
             check_counts(x, y)
@@ -134,6 +134,16 @@ class Feed:
         if not count(x):
             raise ValueError("batch_fn yielded a batch with no samples")
         return x, y
+
+
+def _as_targets(y: Any, outsize: Size) -> Data:
+    """Classes may have names, for the samplers and costs that only compare them."""
+    listed = isinstance(y, (list, tuple)) and y and isinstance(y[0], str)
+    if listed or (hasattr(y, "dtype") and not isinstance(y, LazySamples)):
+        names = np.asarray(y)
+        if names.ndim and names.size and isinstance(names.flat[0], (str, bytes)):
+            return names.astype(str)
+    return as_samples(y, outsize, "y")
 
 
 def _sliced(batch: Batch, ranks: Ranks) -> Batch:

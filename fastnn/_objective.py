@@ -11,7 +11,7 @@ from fastnn._labels import has_triplet
 from fastnn._sharing import Share
 from fastnn._steps import Plain, Sequence, Step
 from fastnn._tally import Tally
-from fastnn._types import Data, Grads
+from fastnn._types import Data, Grads, Size
 from fastnn.costs import CategoricalCrossEntropyCost, CrossEntropyCost, TripletCost
 from fastnn.layers.activation import Sigmoid, Softmax
 from fastnn.metrics import Metric, accuracy
@@ -34,6 +34,7 @@ class Objective:
         self.body: Step = self.program.steps
         self.head: Step | None = None
         last = self.program.steps.last
+        _check_output(self.program.outsize, last, cost)
         if isinstance(last, Plain) and isinstance(last.layer, HEADS.get(type(cost), ())):
             self.body, self.head = Sequence(self.program.steps.leading), last
         self.tally = Tally(metrics, training)
@@ -103,3 +104,17 @@ class Objective:
                 "y holds classes, and draw batches with batch_fn=fastnn.sampling.ClassBatches()"
             )
         return self.tally.means()
+
+
+def _check_output(outsize: Size, last: Step, cost: Any) -> None:
+    if isinstance(outsize, list):
+        if type(cost).__module__ == costs.__name__:
+            raise ValueError(
+                f"{type(cost).__name__} takes one array, but the net gives a group of size "
+                f"{outsize}: end it with Concatenate, Add or a distance, or write a cost for groups"
+            )
+    elif outsize[-1] == 1 and isinstance(last, Plain) and isinstance(last.layer, Softmax):
+        raise ValueError(
+            "the net ends in the softmax of one value, which is always 1: give it two or more "
+            "classes, or use Sigmoid and CrossEntropyCost"
+        )

@@ -55,6 +55,11 @@ class EarlyStopping(Callback):
         self._best_state: dict[str, AnyArray] = {}
 
     def start(self, net: Any, history: History) -> None:
+        if self.monitor.startswith("val_") and "val_loss" not in history:
+            raise ValueError(
+                f"monitor is {self.monitor!r}, but there is no validation set: pass "
+                "validation=(x, y) to train, or monitor='loss'"
+            )
         choice("monitor", self.monitor, history)
         if self.restore_best:
             require_state(net, "EarlyStopping(restore_best=True)")

@@ -6,6 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 from fastnn._files import FilePath
 from fastnn._options import positive, whole
 
+__all__ = ["Checkpoint"]
+
 
 @dataclass(frozen=True)
 class Checkpoint:

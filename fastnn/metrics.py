@@ -12,7 +12,7 @@ from fastnn._arrays import as_numbers
 from fastnn._labels import as_labels
 from fastnn._options import choice, real, whole
 from fastnn._types import AnyArray
-from fastnn.costs import as_output, as_pair_labels, as_targets, class_rows
+from fastnn.costs import SLACK, as_output, as_pair_labels, as_targets, class_rows
 from fastnn.distance import knn
 
 __all__ = ["Verification", "WholeSet", "accuracy", "recall_at_k", "verification"]
@@ -34,7 +34,13 @@ def accuracy(out: Any, y: Any) -> float:
     if out.ndim == 1 or out.shape[-1] == 1:
         targets = as_targets(y, out.shape)
         return float(np.mean(np.where(targets > 0.5, out > 0.5, out <= 0.5)))
-    right = out.argmax(axis=-1) == class_rows(y, out.shape).argmax(axis=-1)
+    rows = class_rows(y, out.shape)
+    if np.shape(y) == out.shape and (np.abs(rows.sum(axis=-1) - 1) > SLACK).any():
+        raise ValueError(
+            "accuracy needs one class for each sample, but a row of y does not sum to 1. For "
+            "several labels a sample, pass a function: lambda out, y: np.mean((out > 0.5) == y)"
+        )
+    right = out.argmax(axis=-1) == rows.argmax(axis=-1)
     return float(np.mean(right & ~np.isnan(out).any(axis=-1)))
 
 

@@ -16,6 +16,8 @@ from fastnn._sharing import split_targets
 from fastnn._types import Data, Indices
 from fastnn.costs import TripletCost
 
+__all__ = ["BalancedPairs", "ClassBatches", "InOrder", "Mixed", "Pick", "Sampler", "Shuffled"]
+
 
 class Pick(NamedTuple):
     """A batch that is chosen but not yet read."""

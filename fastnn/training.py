@@ -15,6 +15,7 @@ from fastnn._builtin import program_of
 from fastnn._feeding import BatchFn, Feed, treated
 from fastnn._files import FilePath, _checksum
 from fastnn._keeping import Keeper
+from fastnn._learnable import refuse_lone_samples, require_learners, restart_ended_schedules
 from fastnn._objective import Objective
 from fastnn._options import flag, whole
 from fastnn._preprocessing import preprocessing_of, record_preprocessing
@@ -39,7 +40,7 @@ from fastnn.checkpoints import Checkpoint
 from fastnn.layers.norm import BatchNorm
 from fastnn.metrics import named_metrics
 from fastnn.optim import Optimizer, as_optimizer
-from fastnn.sampling import Shuffled, scoring_sampler
+from fastnn.sampling import Sampler, Shuffled, scoring_sampler
 from fastnn.saving import arrays_of
 
 __all__ = ["NotFiniteError", "evaluate", "predict", "train"]
@@ -113,6 +114,10 @@ def train(
             key, treatment = new_key(seed), for_training(augment, net, program, cost)
             feed = Feed(program, x, y, batch_size, batch_fn, treatment, key)
             feed.check_targets(cost)
+            if feed.batch_size <= (1 if sync_batch_norm else ranks.size) and isinstance(
+                batch_fn, Sampler
+            ):
+                refuse_lone_samples(program)
             run = Run(net, cost, metrics, optimizer, callbacks, feed, ranks, sync_batch_norm)
             run.history = {name: [] for name in ("loss", *metrics)}
             cleanup.enter_context(_keeping_preprocessing(run, augment))
@@ -132,6 +137,9 @@ def train(
         hooks = [callback for callback in callbacks if isinstance(callback, Callback)]
         for hook in hooks:
             hook.start(net, run.history)
+        if saved is None:
+            require_learners(program_of(net))
+            restart_ended_schedules(net, optimizer)
         if run.keeper is not None:
             run.keeper.take_up(saved)
         del saved  # as large as the net and its moments

@@ -1,5 +1,6 @@
 """Training on several ranks. Each test starts this file as a script under mpiexec."""
 
+import math
 import os
 import signal
 import sys
@@ -76,7 +77,7 @@ def a_rank_reads_only_its_share(comm):
     ):
         call(x := Counted())
         assert sorted(comm.allreduce(x.rows)) == list(range(23))
-        assert len(x.rows) <= 23 // comm.size + 2
+        assert len(x.rows) <= 3 * math.ceil(7 / comm.size) + 1  # batches of 7, 7, 7 and 2
 
 
 def each_rank_draws_its_own_noise(comm):

@@ -37,7 +37,7 @@ cdef class Forward(Pass):
         if not want_moments and plan.strips < 6 * self.threads:  # no sums: the threads have a say
             even = ceil_div(pixels, round_up(plan.strips, self.threads))
             self.cut_rows(max(even, op.least_pixels))
-            # So few strips must be even to the pixel. Neighbours then both stage the row they share.
+            # So few strips must be even to the pixel. Neighbours both stage the row they share.
             self.splits_rows = (
                 op.mixing_size and op.tile == plan.samples == 1 and 4 <= plan.rows < op.down.out
                 and op.down.out % plan.cuts

@@ -7,6 +7,7 @@ PY := $(BIN)/python
 PYTEST := $(PY) -m pytest -q
 TARGET = $$($(PY) -c 'import fastnn; print(fastnn.cpu_target())')
 
+.NOTPARALLEL:  # the builds share build/, and each is parallel itself
 .PHONY: demo test lint build wheel reference bench clean
 .PHONY: check-all check-peers check-slow check-sanitizers check-emulators check-wheel
 

@@ -32,7 +32,7 @@ train, test = images.subset(~held_out), images.subset(held_out)
 
 nn.seed(0)
 head = [nn.Dropout(0.2), nn.Dense(len(images.classes), lr_scale=10), nn.Softmax()]
-net = nn.MultiLayerNet([*list(pretrained)[:HEAD], *head])
+net = nn.MultiLayerNet([*pretrained[:HEAD], *head])
 net.freeze_below(EXIT_FLOW)
 cost = nn.CategoricalCrossEntropyCost(label_smoothing=0.1)
 rule = nn.Adam(nn.OneCycle(3e-4, steps=args.epochs * math.ceil(len(train) / BATCH_SIZE)))

@@ -18,7 +18,7 @@ import fastnn
 from fastnn._arrays import as_size
 from fastnn._builtin import COMMON_OPTIONS, Builtin
 from fastnn._files import check_shape
-from fastnn._preprocessing import ATTRIBUTE, _preparation
+from fastnn._preprocessing import ATTRIBUTE, preparation_from
 from fastnn._program import nets_in
 from fastnn._seeding import own_stream
 from fastnn._types import Shape
@@ -86,7 +86,7 @@ def check_same(net: Any, description: Description) -> None:
 
 def check_preprocessing(description: Description) -> None:
     for _, node in _nodes(description):
-        _preparation(node.get("preprocessing"))
+        preparation_from(node.get("preprocessing"))
 
 
 def restore_preprocessing(net: Any, description: Description) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastnn._kernels.memory import empty
-from fastnn._options import whole
+from fastnn._options import unpacked, whole
 from fastnn._types import AnyArray, Array, Data, Shape, Size
 
 MOST_AXES = 16
@@ -17,6 +17,7 @@ MOST_ELEMENTS = 2**40  # in one sample
 
 def as_size(value: Any, name: str = "insize") -> Size:
     """A tuple of ints, or a list of sizes for a group."""
+    value = unpacked(value)
     if not isinstance(value, (tuple, list)):
         return (whole(name, value),)
     if value and all(isinstance(member, (tuple, list)) for member in value):
@@ -29,16 +30,26 @@ def as_size(value: Any, name: str = "insize") -> Size:
     return shape
 
 
+def as_array(x: Any, name: str) -> AnyArray:
+    """`np.asarray`, but for input that it would misread or refuse without naming it."""
+    if isinstance(x, np.ndarray) and hasattr(x, "mask") and np.any(x.mask):
+        raise ValueError(f"{name} has masked values: fill them first, as with {name}.filled(0)")
+    try:
+        return np.asarray(x)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array: {error}") from None
+
+
 def as_numbers(x: Any, name: str) -> AnyArray:
     """An array of real numbers. An array keeps its dtype and is not copied."""
-    try:
-        array = np.asarray(x)
-    except ValueError as error:
-        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    array = as_array(x, name)
     if array.dtype.kind in "fiub":
         return array
     if array.dtype == object and all(isinstance(item, Real) for item in array.flat):
-        return array.astype(np.float64)
+        try:
+            return array.astype(np.float64)
+        except OverflowError:
+            raise ValueError(f"{name} holds a number too large for any float") from None
     found = f"dtype {array.dtype}" if array.ndim else repr(x)
     raise TypeError(f"{name} must hold real numbers; got {found}")
 
@@ -107,6 +118,8 @@ def _hint(shape: Shape, size: Shape, name: str) -> str:
     if len(size) > 1 and channels_first in (shape, shape[1:]):
         axis = len(shape) - len(channels_first)
         return f". Channels lie along the last axis: pass np.moveaxis({name}, {axis}, -1)"
+    if len(size) == 1 and len(shape) > 2 and math.prod(shape[1:]) == size[0]:
+        return f". Make each sample a vector with {name}.reshape(len({name}), -1)"
     if size == (1,) and len(shape) == 1:
         return f". Give each sample its own row with {name}[:, None]"
     return ""

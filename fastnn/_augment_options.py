@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastnn._arrays import as_floats, as_numbers
-from fastnn._options import choice, flag, fraction, pair, real, whole
+from fastnn._options import choice, flag, fraction, pair, real, unpacked, whole
 from fastnn._types import AnyArray, Shape
 
 PRESETS = {  # the mean and the deviation, on a scale of 0 to 1
@@ -18,6 +18,7 @@ PRESETS = {  # the mean and the deviation, on a scale of 0 to 1
 LONGEST_SIDE = 1 << 20  # float32 still tells places within a pixel apart
 MOST_VALUES = 1 << 31  # in one image with its border: the kernels' offsets are 32 bits wide
 LARGEST_VALUE = 1e30  # of a range, a mean or a deviation, so that float32 has room
+PROBED_IMAGES = 8  # of a batch, to see whether `value_range` is theirs
 
 
 @dataclass(frozen=True)
@@ -101,11 +102,10 @@ class AugmentOptions:
         """Black and white."""
         if self.value_range is not None:
             black, white = self.value_range
-            narrow = images.dtype == np.uint8 and images.size and (black > 0 or white < 255)
-            if narrow and not black <= images.min() <= images.max() <= white:
+            if images.size and _lies_outside(images, black, white):
                 raise ValueError(
-                    f"value_range is ({black:g}, {white:g}), but these uint8 images hold "
-                    f"{images.min()} to {images.max()}"
+                    f"value_range is ({black:g}, {white:g}), but these {images.dtype} images hold "
+                    f"{np.nanmin(images):g} to {np.nanmax(images):g}"
                 )
             return black, white
         for name in ("preprocess", "color_aug_probability", "noise_probability"):
@@ -132,12 +132,22 @@ class AugmentOptions:
         ]
 
 
+def _lies_outside(images: AnyArray, black: float, white: float) -> bool:
+    """Floats may overshoot, as after resampling. A few of their rows tell if the scale is wrong."""
+    if images.dtype == np.uint8:
+        is_narrow = black > 0 or white < 255
+        return is_narrow and not black <= images.min() <= images.max() <= white
+    rows = images[:: -(-len(images) // PROBED_IMAGES), images.shape[1] // 2].astype(float)
+    span = white - black
+    return bool((((rows < black - span) | (rows > white + span)) & np.isfinite(rows)).any())
+
+
 def _listed(value: Any) -> Any:
     return [_listed(part) for part in value] if isinstance(value, tuple) else value
 
 
 def as_value_range(value: Any) -> tuple[float, float]:
-    if not isinstance(value, (tuple, list, np.ndarray)) or np.shape(value) != (2,):
+    if not isinstance(value := unpacked(value), (tuple, list)) or len(value) != 2:
         raise ValueError(f"value_range must be (low, high); got {value!r}")
     low = real("value_range[0]", value[0], least=-LARGEST_VALUE)
     return low, real("value_range[1]", value[1], above=low, most=LARGEST_VALUE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -194,6 +194,21 @@ class Builtin(ABC):
             or value not in (default := defaults[name], (default, default))
         }
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuses what would have no effect on the net, or only on a part of it."""
+        own = vars(self)
+        if name in own.get("_state", ()):
+            raise AttributeError(
+                f"a layer's arrays are not attributes: call load_state({{{name!r}: array}})"
+            )
+        is_fixed = "_sizes" in own and name in own and name in _fixed_options(self.__class__)
+        if is_fixed and not np.array_equal(value, own[name]):
+            raise AttributeError(
+                f"{name} is fixed once a {type(self).__name__} is made: make another, and give "
+                "it this one's weights with load_state"
+            )
+        super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         return {
             name: value
@@ -205,6 +220,14 @@ class Builtin(ABC):
 def _parameters(kind: type) -> dict[str, Any]:
     """A constructor's parameters, with their defaults."""
     return {name: given.default for name, given in inspect.signature(kind).parameters.items()}
+
+
+@cache
+def _fixed_options(kind: type) -> set[str]:
+    """The built-in constructors' parameters, but for those that have a setter."""
+    bases = [base for base in kind.__mro__ if base.__module__.startswith("fastnn.")]
+    names = {name for base in bases for name in _parameters(base)}
+    return {name for name in names if not hasattr(getattr(kind, name, None), "__set__")}
 
 
 def _owned(result: Data, given: Data, program: Program) -> Data:

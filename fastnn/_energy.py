@@ -78,9 +78,8 @@ def _estimate(model: Model, chains: int, steps: int, rng: np.random.Generator) -
     for share in PILOTS:
         machine = Machine(model, len(components))
         log_weights = _anneal(machine, model, components, math.ceil(steps * share), rng)
-        weights = np.exp(
-            (log_weights - log_weights.max()) / 2
-        ).cumsum()  # flattened: they are rough
+        flattened = (log_weights - log_weights.max()) / 2  # a pilot's weights are rough
+        weights = np.exp(flattened).cumsum()
         chosen = weights.searchsorted((np.arange(chains) + 0.5) / chains * weights[-1])
         components = _components(machine, model)[chosen]
     log_weights = _anneal(Machine(model, chains), model, components, steps, rng)

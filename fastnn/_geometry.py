@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, TypeAlias
 
-from fastnn._options import choice, pair
+from fastnn._options import choice, pair, unpacked
 
 Pair: TypeAlias = tuple[int, int]
 Padding: TypeAlias = str | tuple[Pair, Pair]
@@ -29,6 +29,7 @@ def as_padding(value: Any) -> Padding:
     """From a name, an int, (down, across), or ((top, bottom), (left, right))."""
     if isinstance(value, str):
         return choice("padding", value, ("valid", "same"))
+    value = unpacked(value)
     if not isinstance(value, (tuple, list)):
         value = (value, value)
     if len(value) != 2:

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from fastnn._arrays import as_array
 from fastnn._types import AnyArray, Indices
 
 
 def as_labels(y: Any, samples: int, name: str = "y") -> AnyArray:
     """One whole number or string for each sample."""
-    labels = np.asarray(y)
+    labels = as_array(y, name)
     if labels.shape not in ((samples,), (samples, 1)):
         hint = f". For one-hot rows, pass {name}.argmax(axis=1)" if labels.ndim == 2 else ""
         raise ValueError(

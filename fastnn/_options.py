@@ -33,7 +33,7 @@ def real(
     """A finite number within the bounds that are given."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number; got {value!r}")
-    number = float(value)
+    number = math.inf if isinstance(value, int) and value.bit_length() > 1023 else float(value)
     if (
         math.isfinite(number)
         and (least is None or number >= least)
@@ -72,8 +72,14 @@ def choice(name: str, value: object, options: Collection[str]) -> str:
     return value
 
 
+def unpacked(value: Any) -> Any:
+    """An array as a list, or as a number if it has no axes. Anything else is left as it is."""
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
 def pair(name: str, value: object, least: int = 1) -> tuple[int, int]:
     """One whole number for both axes, or one for each."""
+    value = unpacked(value)
     if not isinstance(value, (tuple, list)):
         value = (value, value)
     if len(value) != 2:

@@ -52,12 +52,12 @@ def record_preprocessing(net: Any, record: dict[str, Any] | None) -> Callable[[]
 def recorded_preparation(net: Any) -> Prepare | None:
     """What turns a batch of raw images into the net's input."""
     record = preprocessing_of(net)
-    return None if record is None else _preparation(record)
+    return None if record is None else preparation_from(record)
 
 
-def _preparation(record: Any) -> Prepare:
+def preparation_from(record: Any) -> Prepare:
     if isinstance(record, list):
-        members = [_preparation(member) for member in record]
+        members = [preparation_from(member) for member in record]
         return lambda group: [prepare(x) for prepare, x in zip(members, group, strict=True)]
     return (lambda x: x) if record is None else partial(_prepare, Augmenter(**record), record)
 

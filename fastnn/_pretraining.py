@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from fastnn._arrays import arrays_in, check_samples, count, each, elements, take
-from fastnn._builtin import Builtin, program_of
+from fastnn._builtin import Builtin, label, program_of
 from fastnn._program import Program, nets_in, require_state
 from fastnn._ranks import Ranks
-from fastnn._samples import LazySamples
+from fastnn._samples import LazySamples, as_samples, check_sample_size
 from fastnn._seeding import generator
 from fastnn._types import AnyArray, Data, Shape
 
@@ -49,12 +49,37 @@ def outputs_of(nets: list[Any], x: Data) -> Data:
     return each(lambda size: Outputs(programs, x, next(members), size), programs[-1].outsize)
 
 
+def pretraining_samples(container: Any, x: Any) -> Data:
+    """Checks `x`, which goes through the nets as `compute` would take it."""
+    samples = as_samples(x, container.insize(), "x")
+    records = (getattr(net, "image_preprocessing", None) for _, net in nets_in(container))
+    if any(record and record.get("preprocess") for record in records) and any(
+        len(array.shape) > 2 and getattr(array, "dtype", None) == np.uint8
+        for array in arrays_in(samples)
+    ):
+        raise ValueError(
+            "the net was trained on preprocessed images, but x holds raw uint8 ones, and pretrain "
+            "takes them as they are: pass augmenter.prepare(x)"
+        )
+    check_sample_size(samples, container.insize(), "x")
+    return samples
+
+
 def pretrain_stack(nets: list[Any], frozen: int, x: Data, options: dict[str, Any]) -> list[Any]:
     """Bottom up, each net on the output of those below it. Returns what each `pretrain` did."""
-    options, results = _settle(nets, options), []
+    options = _settle(nets, options)
+    results: list[Any] = []
     for position, net in enumerate(nets):
-        wanted = position >= frozen and _pretrains(net)
-        results.append(_pretrain(net, outputs_of(nets[:position], x), options) if wanted else None)
+        if position < frozen or not _pretrains(net):
+            results.append(None)
+            continue
+        try:
+            results.append(_pretrain(net, outputs_of(nets[:position], x), options))
+        except ValueError as error:
+            if position and type(error) is ValueError:
+                source = f"x is the output of {label(nets[position - 1])}"
+                error.args = (f"at position {position}, where {source}: {error}",)
+            raise
     return results
 
 

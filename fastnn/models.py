@@ -3,7 +3,8 @@
 from typing import Any
 
 from fastnn._fusion import Part
-from fastnn._options import choice, fraction, pair, whole
+from fastnn._options import Checked, choice, fraction, pair, whole
+from fastnn._program import Program
 from fastnn._steps import Place
 from fastnn._types import Shape, Size
 from fastnn.layers.activation import ACTIVATIONS, Dropout, ReLU
@@ -13,7 +14,16 @@ from fastnn.layers.pool import MaxPool2D
 from fastnn.optim import Optimizer
 
 
-def input_dropout(rate: float, shape: Shape, place: Place) -> list[Part]:
+class _DropoutRate(Checked[float]):
+    """A model's steps have the rate built in, so a new one needs new steps."""
+
+    def __set__(self, instance: object, value: object) -> None:
+        if self.name in vars(instance):
+            Program.structure_version += 1
+        super().__set__(instance, value)
+
+
+def _input_dropout(rate: float, shape: Shape, place: Place) -> list[Part]:
     return Dropout(rate, insize=shape)._parts(place) if rate else []
 
 
@@ -22,6 +32,8 @@ class Perceptron(Dense):
 
     `activation` is "sigmoid", "tanh", "relu", "softmax" or "linear".
     """
+
+    dropout = _DropoutRate(fraction)
 
     def __init__(
         self,
@@ -36,11 +48,11 @@ class Perceptron(Dense):
     ) -> None:
         self.n_in, self.n_out = whole("n_in", n_in), whole("n_out", n_out)
         self.activation = choice("activation", activation, [*ACTIVATIONS, "linear"])
-        self.dropout = fraction("dropout", dropout)
+        self.dropout = dropout
         super().__init__(n_out, insize=n_in, l2=l2, optimizer=optimizer, lr_scale=lr_scale)
 
     def _parts(self, place: Place) -> list[Part]:
-        parts = input_dropout(self.dropout, self._in_shape, place) + super()._parts(place)
+        parts = _input_dropout(self.dropout, self._in_shape, place) + super()._parts(place)
         if self.activation != "linear":
             parts += ACTIVATIONS[self.activation](insize=self._out_shape)._parts(place)
         return parts
@@ -48,6 +60,8 @@ class Perceptron(Dense):
 
 class CNN(Conv2D):
     """`dropout` on the input, a "valid" convolution, ReLU, and max-pooling of size `pool`."""
+
+    dropout = _DropoutRate(fraction)
 
     def __init__(
         self,
@@ -66,7 +80,7 @@ class CNN(Conv2D):
         self.filter_size = pair("filter_size", filter_size)
         self.n_filters = whole("n_filters", n_filters)
         self.pool = None if pool is None else pair("pool", pool)
-        self.dropout = fraction("dropout", dropout)
+        self.dropout = dropout
         common = {"insize": insize, "l2": l2, "optimizer": optimizer, "lr_scale": lr_scale}
         super().__init__(n_filters, filter_size, stride, "valid", 1, bias, **common)
 
@@ -76,7 +90,7 @@ class CNN(Conv2D):
 
     def _parts(self, place: Place) -> list[Part]:
         maps = super()._outsize_for(self._in_shape)
-        parts = input_dropout(self.dropout, self._in_shape, place) + super()._parts(place)
+        parts = _input_dropout(self.dropout, self._in_shape, place) + super()._parts(place)
         parts += ReLU(insize=maps)._parts(place)
         if self.pool is not None:
             parts += MaxPool2D(self.pool, insize=maps)._parts(place)

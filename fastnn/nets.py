@@ -15,11 +15,11 @@ from fastnn._arrays import as_floats, as_size, check_samples, each, take
 from fastnn._builtin import Builtin, check_contract, label, members_of, parts_of
 from fastnn._fusion import Part, fuse
 from fastnn._joined import Joined
-from fastnn._options import whole
-from fastnn._pretraining import pretrain_each, pretrain_stack
+from fastnn._options import unpacked, whole
+from fastnn._pretraining import pretrain_each, pretrain_stack, pretraining_samples
 from fastnn._program import Program, nets_in
-from fastnn._samples import as_samples, check_sample_size
 from fastnn._scope import scope
+from fastnn._sizing import attach, known_insize, outsize_of
 from fastnn._steps import Branches, Place, Shared, Skip
 from fastnn._types import AnyArray, Data, Grads, Shape, Size
 from fastnn._updating import Member
@@ -35,6 +35,13 @@ class AbstractNet(ABC):
 
     Samples lie along the first axis. A size is a tuple of ints; a group's is a list of sizes.
     """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A built-in `compute` would go around a subclass's own `forward`."""
+        super().__init_subclass__(**options)
+        compute, forward = (getattr(cls, name) for name in ("compute", "forward"))
+        if compute is Builtin.compute and forward is not Builtin.forward:
+            cls.compute = AbstractNet.compute  # type: ignore[method-assign]
 
     @abstractmethod
     def insize(self) -> Size:
@@ -74,36 +81,12 @@ class AbstractNet(ABC):
         return copy.deepcopy(self)
 
 
-def _known_insize(net: Any) -> Size | None:
-    if isinstance(net, Builtin) and net._sizes is None:
-        return None
-    return as_size(net.insize(), f"{label(net)}.insize()")
-
-
-def _outsize_of(net: Any, insize: Size, source: str) -> Size:
-    """What `net` makes of `insize`, which `source` gives it. Changes nothing."""
-    wanted = _known_insize(net)
-    try:
-        if wanted is None:
-            return as_size(net._outsize_for(insize), "its output size")
-        if wanted != insize:
-            raise ValueError(f"it takes size {wanted}")
-    except ValueError as error:
-        raise ValueError(f"{label(net)} cannot take size {insize} from {source}: {error}") from None
-    return as_size(net.outsize(), f"{label(net)}.outsize()")
-
-
-def _attach(net: Any, insize: Size) -> None:
-    if _known_insize(net) is None:
-        net._bind(insize)
-
-
 class Container(Builtin, AbstractNet):
     """Holds the very nets that it is given. `net[i]` is a child, whose names start with "i."."""
 
     def __init__(self, children: Iterable[Any], insize: Any, optimizer: Optimizer | None) -> None:
         super().__init__(optimizer)
-        if not isinstance(children, Iterable):
+        if not isinstance(unpacked(children), Iterable):
             raise TypeError(f"nets must be a list of nets; got {label(children)}")
         self._children = list(children)
         self._check_children(self._children)
@@ -144,11 +127,6 @@ class Container(Builtin, AbstractNet):
                 if prefix.count(".") >= DEEPEST_NESTING:
                     raise ValueError(f"containers may nest at most {DEEPEST_NESTING} deep")
                 seen.add(id(net))
-
-    def _samples(self, x: Any) -> Data:
-        samples = as_samples(x, self.insize(), "x")
-        check_sample_size(samples, self.insize(), "x")
-        return samples
 
     def _place_of(self, position: int, place: Place) -> Place:
         return place.child(position)
@@ -232,12 +210,12 @@ class MultiLayerNet(Container):
         self._check_children([*self._children, net])
         if self._sizes is not None:
             insize, joint = self._sizes[0], self._outsize_for(self._sizes[0])
-            outsize = _outsize_of(net, joint, self._source_of(len(self)))
-            _attach(net, joint)
+            outsize = outsize_of(net, joint, self._source_of(len(self)))
+            attach(net, joint)
             self._sizes = insize, outsize
-        elif not self._children and (first := _known_insize(net)) is not None:
-            self._sizes = first, _outsize_of(net, first, self._source_of(0))
-        self._children.append(net)
+        elif not self._children and (first := known_insize(net)) is not None:
+            self._sizes = first, outsize_of(net, first, self._source_of(0))
+        self._children = [*self._children, net]  # a shallow copy keeps its own list
         Program.structure_version += 1
 
     def freeze_below(self, n: int) -> None:
@@ -247,22 +225,36 @@ class MultiLayerNet(Container):
 
     def pretrain(self, x: Any, **options: Any) -> Any:
         """Pretrains each net that is not frozen on the output of those below it, bottom up."""
-        return pretrain_stack(self._children, self._frozen, self._samples(x), options)
+        return pretrain_stack(self._children, self._frozen, pretraining_samples(self, x), options)
+
+    def __getitem__(self, position: int | slice) -> Any:
+        """A child. A slice gives a net of those same children, frozen as they are here."""
+        if not isinstance(position, slice):
+            return super().__getitem__(position)
+        start, stop, step = position.indices(len(self))
+        if step != 1:
+            raise ValueError(f"a slice of a net must have a step of 1; got {step}")
+        insize = None
+        if self._sizes is not None:
+            insize = self[start].insize() if start < len(self) else self.outsize()
+        part = MultiLayerNet(self._children[start:stop], insize, optimizer=self.optimizer)
+        part.lr_scale, part._frozen = self.lr_scale, min(max(self._frozen - start, 0), len(part))
+        return part
 
     def _source_of(self, position: int) -> str:
         return label(self._children[position - 1]) if position else f"{label(self)}'s input"
 
     def _insize_of_children(self) -> Size | None:
-        return _known_insize(self._children[0]) if self._children else None
+        return known_insize(self._children[0]) if self._children else None
 
     def _outsize_for(self, insize: Size) -> Size:
         for position, child in enumerate(self._children):
-            insize = _outsize_of(child, insize, self._source_of(position))
+            insize = outsize_of(child, insize, self._source_of(position))
         return insize
 
     def _build(self, insize: Size) -> None:
         for child in self._children:
-            _attach(child, insize)
+            attach(child, insize)
             insize = as_size(child.outsize())
 
     def _place_of(self, position: int, place: Place) -> Place:
@@ -282,25 +274,24 @@ class ParallelNet(Container):
 
     def pretrain(self, x: Any, **options: Any) -> Any:
         """Pretrains each net on its own member of the group."""
-        return pretrain_each(self._children, self._samples(x), options)
+        return pretrain_each(self._children, pretraining_samples(self, x), options)
 
     def _insize_of_children(self) -> Size | None:
         if not self._children:
             raise ValueError("nets must hold at least one net")
-        known = [size for child in self if (size := _known_insize(child)) is not None]
+        known = [size for child in self if (size := known_insize(child)) is not None]
         return known if len(known) == len(self) else None
 
     def _outsize_for(self, insize: Size) -> Size:
         if not isinstance(insize, list) or len(insize) != len(self):
             raise ValueError(f"ParallelNet takes a group of {len(self)}; got size {insize}")
         return [
-            _outsize_of(child, insize[i], f"member {i} of the group")
-            for i, child in enumerate(self)
+            outsize_of(child, insize[i], f"member {i} of the group") for i, child in enumerate(self)
         ]
 
     def _build(self, insize: Size) -> None:
         for child, size in zip(self, insize, strict=True):
-            _attach(child, as_size(size))
+            attach(child, as_size(size))
 
     def _parts(self, place: Place) -> list[Part]:
         return [Branches(*(fuse(self._parts_of(i, place)) for i in range(len(self))))]
@@ -318,11 +309,11 @@ class SiameseNet(Container):
 
     def pretrain(self, x: Any, **options: Any) -> Any:
         """Pretrains the net once, on the samples of all the members."""
-        joined = each(Joined, self.insize()[0], *self._samples(x))
+        joined = each(Joined, self.insize()[0], *pretraining_samples(self, x))
         return pretrain_each(self._children, [joined], options)
 
     def _insize_of_children(self) -> Size | None:
-        size = _known_insize(self[0])
+        size = known_insize(self[0])
         return None if size is None else [size] * self.n
 
     def _outsize_for(self, insize: Size) -> Size:
@@ -330,10 +321,10 @@ class SiameseNet(Container):
             raise ValueError(
                 f"SiameseNet takes a group of n={self.n} members of one size; got size {insize}"
             )
-        return [_outsize_of(self[0], insize[0], "each member of the group")] * self.n
+        return [outsize_of(self[0], insize[0], "each member of the group")] * self.n
 
     def _build(self, insize: Size) -> None:
-        _attach(self[0], as_size(insize[0]))
+        attach(self[0], as_size(insize[0]))
 
     def _place_of(self, position: int, place: Place) -> Place:
         return place.child(position, passes=self.n)
@@ -357,13 +348,13 @@ class Residual(Container):
 
     def pretrain(self, x: Any, **options: Any) -> Any:
         """Pretrains the body and the shortcut, each on `x`."""
-        return pretrain_each(self._children, [self._samples(x)] * len(self), options)
+        return pretrain_each(self._children, [pretraining_samples(self, x)] * len(self), options)
 
     def _insize_of_children(self) -> Size | None:
-        return next(filter(None, map(_known_insize, self)), None)
+        return next(filter(None, map(known_insize, self)), None)
 
     def _outsize_for(self, insize: Size) -> Size:
-        body, *others = [_outsize_of(child, insize, "Residual's input") for child in self]
+        body, *others = [outsize_of(child, insize, "Residual's input") for child in self]
         shortcut = others[0] if others else insize
         if body != shortcut:
             other = label(self[1]) if others else "the identity"
@@ -375,7 +366,7 @@ class Residual(Container):
 
     def _build(self, insize: Size) -> None:
         for child in self:
-            _attach(child, insize)
+            attach(child, insize)
 
     def _parts(self, place: Place) -> list[Part]:
         shortcut = self._parts_of(1, place) if len(self) > 1 else []

@@ -12,13 +12,14 @@ from fastnn._arrays import as_size
 from fastnn._builtin import check_contract
 from fastnn._optional import optional
 from fastnn._seeding import own_stream
+from fastnn._sizing import attach
 from fastnn._types import AnyArray, Array, Seed, Shape
 from fastnn.contrastive import ContrastiveDivergence
 from fastnn.costs import CategoricalCrossEntropyCost
 from fastnn.layers.activation import ReLU, Softmax
 from fastnn.layers.dense import Dense
 from fastnn.layers.shape import Flatten
-from fastnn.nets import MultiLayerNet, _known_insize
+from fastnn.nets import MultiLayerNet
 from fastnn.optim import Optimizer
 from fastnn.rbm import RBM
 from fastnn.training import predict, train
@@ -99,8 +100,7 @@ class NetClassifier(base.ClassifierMixin, base.BaseEstimator):  # type: ignore[m
         )
         net = self.net(insize, n_classes) if builds else copy.deepcopy(self.net)
         check_contract(net, "net")
-        if _known_insize(net) is None:
-            net._bind(insize)
+        attach(net, insize)
         if as_size(net.outsize()) != (n_classes,):
             raise ValueError(f"y has {n_classes} classes, but net gives size {net.outsize()}")
         return net

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fastnn._arrays import arrays_in, as_batch, count, each
+from fastnn._arrays import arrays_in, as_batch, as_numbers, count, each
 from fastnn._builtin import check_contract
+from fastnn._options import fraction
 from fastnn._program import nets_in
 from fastnn._scope import Keys, scope
 from fastnn._seeding import generator
@@ -31,11 +32,14 @@ def check_net(net: Any, x: Any = None, *, tolerance: float = 0.02, seed: Seed = 
     `tolerance` is a share of the largest element of each gradient.
     """
     check_contract(net, "net")
+    tolerance = fraction("tolerance", tolerance)
     net, rng = copy.deepcopy(net), generator(seed)
     step = Foreign(net, Place())
     if x is None:
         x = each(lambda shape: rng.standard_normal((4, *shape)), step.insize)
     x = each(np.array, as_batch(x, step.insize, "x"))
+    if not count(x):
+        raise ValueError("x has no samples")
     err = each(lambda shape: rng.standard_normal((count(x), *shape), np.float32), step.outsize)
 
     def run() -> tuple[Any, Any]:
@@ -69,7 +73,10 @@ def check_net(net: Any, x: Any = None, *, tolerance: float = 0.02, seed: Seed = 
 def check_cost(cost: Any, out: Any, y: Any, *, tolerance: float = 0.02, seed: Seed = 0) -> None:
     """Raises AssertionError if, at `out` and `y`, `compute` is not the mean of `compute_each` or
     `gradient` disagrees with its finite differences."""
-    name, out = type(cost).__name__, np.array(out, float)
+    if isinstance(cost, type) or not hasattr(cost, "compute_each"):
+        raise TypeError(f"cost must be an ErrorCost; got {cost!r}")
+    name, out = type(cost).__name__, as_numbers(out, "out").astype(float)
+    tolerance = fraction("tolerance", tolerance)
     costs = np.asarray(cost.compute_each(out.copy(), y))
     if costs.shape != out.shape[:1]:
         raise AssertionError(f"{name}.compute_each gave shape {costs.shape}, not {out.shape[:1]}")
@@ -80,7 +87,8 @@ def check_cost(cost: Any, out: Any, y: Any, *, tolerance: float = 0.02, seed: Se
         return np.asarray(cost.compute_each(out.copy(), y) / np.float64(len(out)))
 
     gradient = np.array(cost.gradient(out.copy(), y))
-    _compare(f"{name}.gradient", gradient, out, terms, tolerance, generator(seed))
+    floor = 0 if gradient.any() else ROUNDING  # at a minimum, a difference is all rounding error
+    _compare(f"{name}.gradient", gradient, out, terms, tolerance, generator(seed), floor)
 
 
 def _after(first: Callable[[], None], second: Callable[[], AnyArray]) -> Callable[[], AnyArray]:
@@ -93,9 +101,7 @@ def _after(first: Callable[[], None], second: Callable[[], AnyArray]) -> Callabl
 
 def _find_weights(net: Any, key: str, gradient: AnyArray) -> tuple[AnyArray, Callable[[], None]]:
     """The array that a gradient is by, and what makes a change to it take effect."""
-    prefix, owner = [(prefix, inner) for prefix, inner in nets_in(net) if key.startswith(prefix)][
-        -1
-    ]
+    *_, (prefix, owner) = (entry for entry in nets_in(net) if key.startswith(entry[0]))
     name = key[len(prefix) :]
     if hasattr(owner, "load_state") and name in (state := copy.deepcopy(owner.state())):
         return state[name], lambda: owner.load_state(copy.deepcopy(state))

@@ -59,7 +59,7 @@ def XceptionNet(
     blocks = _Blocks(
         non_negative("l2_weight", l2_weight),
         choice("stem_padding", stem_padding, ("same", "valid")),
-        pool_padding if pool_padding == "same" else whole("pool_padding", pool_padding, most=1),
+        _pool_padding(pool_padding),
         epsilon,
     )
     width = entries[-1][1 if entries[-1][0] == "conv" else 2]
@@ -107,6 +107,12 @@ class _Blocks:
     def middle(self, filters: int) -> list[AbstractNet]:
         body = [layer for _ in range(3) for layer in (ReLU(), *self.separable(filters))]
         return [Residual(MultiLayerNet(body))]
+
+
+def _pool_padding(value: Any) -> str | int:
+    if isinstance(value, str):
+        return choice("pool_padding, unless it is 1,", value, ("same",))
+    return whole("pool_padding", value, most=1)
 
 
 def _listed(name: str, value: Any) -> list[Any]:

@@ -86,13 +86,13 @@ class ImageFolder(LazySamples):
             for place, row in pending:
                 images[place] = read_image(self.paths[row], self.size)
 
-        helpers = self._threads_for(rows) - 1
-        with ThreadPoolExecutor(max(helpers, 1)) as pool:  # a lasting one would not survive a fork
-            shares = [pool.submit(read) for _ in range(helpers)]
+        others = self._threads_for(rows) - 1
+        with ThreadPoolExecutor(max(others, 1)) as pool:  # a lasting one would not survive a fork
+            shares = [pool.submit(read) for _ in range(others)]
             try:
                 read()
             finally:
-                for _ in pending:  # after an error or an interrupt, leaves the helpers nothing
+                for _ in pending:  # after an error or an interrupt, leaves the others nothing
                     pass
         for share in shares:
             share.result()

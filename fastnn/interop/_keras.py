@@ -136,4 +136,4 @@ def _with_configured_head(net: MultiLayerNet, layers: list[Any]) -> MultiLayerNe
     if activation not in (*ACTIVATIONS, "linear"):
         raise ValueError(f"its classifier's activation, {activation!r}, is not built in")
     last = [] if activation == "linear" else [ACTIVATIONS[activation]()]
-    return MultiLayerNet([*list(net)[:-1], *last])
+    return MultiLayerNet([*net[:-1], *last])

@@ -7,7 +7,7 @@ import ast
 import os
 import re
 import zipfile
-from importlib.metadata import PathDistribution
+from importlib.metadata import metadata
 
 import pytest
 from building import PYTEST, Environment, attempt, distribution
@@ -20,12 +20,6 @@ import fastnn as nn
 @pytest.fixture(scope="module")
 def wheel():
     return distribution("*manylinux*.whl")
-
-
-@pytest.fixture(scope="module")
-def metadata(wheel):
-    (folder,) = (path for path in zipfile.Path(wheel).iterdir() if path.name.endswith("dist-info"))
-    return PathDistribution(folder).metadata
 
 
 def check_readme_example(environment):
@@ -65,15 +59,16 @@ def test_a_git_url_with_a_compiler_that_has_no_openmp(tmp_path):
 
 
 @pytest.mark.parametrize("end", ["OLDEST", "NEWEST"])
-def test_the_sdist_at_either_end_of_the_versions_that_we_claim(end, metadata, tmp_path):
+def test_the_sdist_at_either_end_of_the_versions_that_we_claim(end, tmp_path):
     """The oldest Python also gets the oldest release of every dependency, optional or not."""
-    versions = re.findall(r"Python :: (3\.\d+)", " ".join(metadata.get_all("Classifier")))
+    claims = metadata("fastnn-cpu")
+    versions = re.findall(r"Python :: (3\.\d+)", " ".join(claims.get_all("Classifier")))
     version = versions[0 if end == "OLDEST" else -1]
     environment = Environment(tmp_path, os.environ.get(f"{end}_PYTHON", f"python{version}"))
     assert environment.run("--version").startswith(f"Python {version}.")
     oldest = [
         f"{needed.name}{needed.specifier}".replace(">=", "==")
-        for needed in map(Requirement, metadata.get_all("Requires-Dist"))
+        for needed in map(Requirement, claims.get_all("Requires-Dist"))
     ]
     environment.install(
         distribution("*.tar.gz"),

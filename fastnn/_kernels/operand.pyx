@@ -173,7 +173,7 @@ cdef void read(const Source* source, Span span, float* target, Py_ssize_t pitch)
         read_unrouted(source, span, target, pitch)
         return
     cdef Py_ssize_t taps = source.route.down.kernel * source.route.across.kernel
-    if is_thin(span.channels) or taps > 2 * LANES:
+    if is_thin(source.channels) or taps > 2 * LANES:
         read_unrouted(source, span, target, pitch)
         add_routed_by_element(source[0], span, target, pitch)
     else:

@@ -8,6 +8,7 @@ from libc.math cimport NAN
 from libc.string cimport memset
 
 from fastnn._kernels.axis cimport Reach, reach_of
+from fastnn._kernels.gemm cimport pitch_for
 from fastnn._kernels.memory cimport empty
 from fastnn._kernels.operand cimport (
     Choices,
@@ -218,7 +219,10 @@ cdef class GlobalAverage(WindowOp):
     cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
         cdef Py_ssize_t channels = strip.span.channels, pitch = plan.pitch
         cdef Py_ssize_t fold = LANES // channels if self.compact else 1, width = fold * channels
-        cdef Py_ssize_t image, first, c, i, most = RUN_FLOATS // pitch // fold * fold
+        # The runs' length must not follow the block's width, which depends on the threads.
+        cdef Py_ssize_t widest = pitch_for(min(self.channels, WIDEST_BLOCK))
+        cdef Py_ssize_t most = RUN_FLOATS // (pitch if self.compact else widest) // fold * fold
+        cdef Py_ssize_t image, first, c, i
         cdef float* run = strip.work[0]
         cdef float* sums = strip.work[1]
         cdef double* totals = <double*>strip.work[2]

@@ -75,6 +75,11 @@ def test_the_3x3_stencil(size, channels, filters, bias, samples):
     assert_matches_reference(layer, samples)
 
 
+@given(window_options, pairs(1, 14), widths, st.integers(1, 8), st.integers(1, 4))
+def test_few_filters(options, size, channels, filters, samples):
+    assert_matches_reference(fitted(nn.Conv2D(filters, **options), (*size, channels + 16)), samples)
+
+
 @given(st.sampled_from([3, 5]), paddings, pairs(7, 18), widths, widths, st.integers(1, 9))
 def test_winograd(kernel_size, padding, size, channels, filters, samples):
     layer = nn.Conv2D(filters + 16, kernel_size, padding=padding, insize=(*size, channels + 16))

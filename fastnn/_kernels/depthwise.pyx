@@ -18,7 +18,8 @@ from fastnn._kernels.simd cimport (
     store_some,
     vec,
 )
-from fastnn._kernels.window cimport Plan, Strip, WindowOp, as_table, margin, output_of, patches
+from fastnn._kernels.spread cimport margin
+from fastnn._kernels.window cimport Plan, Strip, WindowOp, as_table, output_of, patches
 
 cdef enum:
     PIXELS = 8  # outputs summed side by side, to hide the latency of a multiply-add

@@ -14,9 +14,11 @@ from fastnn._kernels.simd cimport (
     choose,
     less,
     less_equal,
+    load,
     load_some,
     prefetch,
     splat,
+    store,
     store_some,
     vec,
 )
@@ -26,6 +28,7 @@ cnp.import_array()
 
 cdef enum:
     CHUNK = 4096  # floats in a work item
+    CACHE_LINE = 16
     AHEAD = 1024  # floats; the processor's own prefetching stops at each page
 
 cpdef enum Function:  # of a and b
@@ -68,18 +71,22 @@ cdef class Mapping(Job):
     cdef Py_ssize_t size
 
     cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
-        cdef Py_ssize_t i, end = min((item + 1) * CHUNK, self.size)
+        cdef Py_ssize_t i, j, end = min((item + 1) * CHUNK, self.size)
+        cdef Py_ssize_t whole = end - end % CACHE_LINE
         cdef Function function = self.function
         cdef const float* a = self.a
         cdef const float* b = self.b
         cdef float* out = self.out
         cdef vec value
-        for i from item * CHUNK <= i < end by LANES:
-            value = evaluate(function, load_some(a + i, end - i), load_some(b + i, end - i))
-            store_some(out + i, value, end - i)
+        for i from item * CHUNK <= i < whole by CACHE_LINE:
+            for j from 0 <= j < CACHE_LINE by LANES:
+                store(out + i + j, evaluate(function, load(a + i + j), load(b + i + j)))
             prefetch(a + i + AHEAD)
             prefetch(b + i + AHEAD)
             prefetch(out + i + AHEAD)
+        for i from whole <= i < end by LANES:
+            value = evaluate(function, load_some(a + i, end - i), load_some(b + i, end - i))
+            store_some(out + i, value, end - i)
 
 
 def apply(Function function, a not None, b=None):

@@ -29,7 +29,7 @@ cdef class Forward(Pass):
         if op.mixing_size and repeated:
             self.packed = weights.packed_for(op)
         elif op.mixing_size and (
-            op.tile > 1 or pixels > FEW_PIXELS or not is_pooled(weights.mixing)
+            op.must_pack or pixels > FEW_PIXELS or not is_pooled(weights.mixing)
         ):
             self.packed = op.pack_mixing(plan.mixing)
         plan.packed = NULL if self.packed is None else data_of(self.packed)

@@ -80,9 +80,9 @@ cdef inline void average(
     """For one vector of channels, line by line, which keeps large sums accurate."""
     cdef Lanes lanes = lanes_of(&plan.x, c)
     cdef vec line_total, total = splat(0)
-    cdef Py_ssize_t i, j
+    cdef Py_ssize_t _i, j
     cdef const float* line = patch.first + c
-    for i in range(patch.rows):
+    for _i in range(patch.rows):
         line_total = splat(0)
         for j in range(patch.columns):
             line_total = line_total + value_of(&lanes, load_some(line + j * patch.pitch, left))

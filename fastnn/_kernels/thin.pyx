@@ -1,26 +1,16 @@
-"""Convolutions whose channels or filters would fill only a few lanes of a vector.
+"""Depthwise and separable convolution for channels that would fill only a few lanes of a vector.
 
-All of them treat the window as one long row, along which a tap is a constant offset. Going back,
-the gradient by the output is spread out in the same layout, with zeros between and before.
+The window is treated as one long row of floats, along which a tap is a constant offset.
 """
 
 from libc.string cimport memset
 
 from fastnn._kernels.conv cimport Convolution
-from fastnn._kernels.gemm cimport (
-    Matrix,
-    Product,
-    every,
-    listed,
-    multiply,
-    padded_rows,
-    product_of,
-    row_major,
-    transposed,
-)
+from fastnn._kernels.gemm cimport Matrix, every
 from fastnn._kernels.operand cimport repeat_row
 from fastnn._kernels.simd cimport LANES, load, load_some, splat, store, store_some, vec
-from fastnn._kernels.window cimport Plan, Strip, WindowOp, as_table, margin, output_of, patches
+from fastnn._kernels.spread cimport margin, spread, used_size
+from fastnn._kernels.window cimport Plan, Strip, WindowOp, output_of, patches
 
 cdef enum:
     SIDE_BY_SIDE = 8  # independent sums, to hide the latency of a multiply-add
@@ -29,34 +19,12 @@ cdef enum:
 cdef enum:  # the work buffers; the first is Convolution's
     WEIGHTS = 1
     SPREAD_ERR
-    RESULT  # the depthwise result, laid out as the window; or FewFilters' gradient
+    RESULT  # the depthwise result, laid out as the window
 
 
 def has_thin_channels(geometry, Py_ssize_t channels):
     """Whether a vector holds more pixels than the strides make a depthwise filter skip."""
     return LANES // channels >= max(geometry.stride[0] * geometry.stride[1], 2)
-
-
-def has_few_filters(geometry, Py_ssize_t channels, Py_ssize_t filters):
-    plain = geometry.stride == (1, 1) and geometry.kernel != (1, 1)
-    return plain and 4 * filters <= LANES and channels >= LANES
-
-
-cdef inline Py_ssize_t used_size(WindowOp op, const Plan* plan, const Strip* strip) noexcept nogil:
-    """The pixels of the window that this strip fills."""
-    return strip.images * (strip.rows * op.down.stride + op.down.extra) * plan.width
-
-
-cdef void spread(
-    const Plan* plan, const Strip* strip, Py_ssize_t width, float* target
-) noexcept nogil:
-    """Lays out `strip.err`, `width` floats to a pixel. The pixels of a longer strip become 0."""
-    cdef Py_ssize_t i, at
-    cdef vec value
-    for i in range(plan.pixels):
-        at = strip.pixel_offsets[i]
-        value = load(strip.err + i * plan.err_pitch) if i < strip.span.pixels else splat(0)
-        store_some(target + (at if width == plan.pitch else at // plan.pitch * width), value, width)
 
 
 cdef void filter_row(
@@ -218,67 +186,3 @@ cdef class ThinSeparable(Convolution):
         for i in range(strip.span.pixels, plan.pixels):  # what a longer strip left behind
             store_some(err + strip.pixel_offsets[i], splat(0), self.channels)
         filter_backward(self, plan, strip, err)
-
-
-cdef class FewFilters(Convolution):
-    """Going back, it takes patches of the gradient instead of the input, so that both products
-    have the channels across their vectors. Its weights are then (taps x filters, channels)."""
-
-    cdef void size_work(self, Plan* plan) noexcept:
-        cdef Py_ssize_t depth = self.taps * self.filters
-        if not plan.backward:
-            Convolution.size_work(self, plan)
-            return
-        plan.work_sizes[0] = 2 * depth  # where each element of a patch lies
-        plan.work_sizes[WEIGHTS] = plan.work_sizes[RESULT] = depth * plan.pitch
-        plan.work_sizes[SPREAD_ERR] = self.filters * (
-            margin(self, plan) + plan.window_size // plan.pitch
-        )
-
-    cdef void exchange(
-        self, const Plan* plan, const Strip* strip, float* stored, float* own, bint to_own
-    ) noexcept nogil:
-        """Copies the block's weights between their stored layout and this class's own."""
-        cdef Py_ssize_t tap, c, f, at
-        for tap in range(self.taps):
-            for c in range(strip.span.channels):
-                at = (tap * self.channels + strip.span.channel + c) * self.filters
-                for f in range(self.filters):
-                    if to_own:
-                        own[(tap * self.filters + f) * plan.pitch + c] = stored[at + f]
-                    else:
-                        stored[at + f] = own[(tap * self.filters + f) * plan.pitch + c]
-
-    cdef void begin_block(self, const Plan* plan, Strip* strip) noexcept nogil:
-        cdef Py_ssize_t i, filters = self.filters
-        for i in range(self.taps * filters):
-            as_table(strip.work[0])[i] = (
-                i % filters - strip.tap_offsets[i // filters] // plan.pitch * filters
-            )
-        self.exchange(plan, strip, <float*>plan.mixing, strip.work[WEIGHTS], True)
-        memset(strip.work[SPREAD_ERR], 0, plan.work_sizes[SPREAD_ERR] * sizeof(float))
-
-    cdef void backward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
-        cdef float* err = strip.work[SPREAD_ERR] + margin(self, plan) * self.filters
-        cdef Matrix errs = Matrix(err, every(self.filters), listed(as_table(strip.work[0])))
-        cdef Py_ssize_t pixels = used_size(self, plan, strip), depth = self.taps * self.filters
-        cdef Py_ssize_t channels = strip.span.channels
-        cdef Product product
-        spread(plan, strip, self.filters, err)
-        if strip.learning:
-            self.stage(plan, strip, strip.span.channel, channels)
-            product = product_of(
-                depth, channels, pixels, transposed(errs), padded_rows(strip.window, plan.pitch),
-                row_major(strip.work[RESULT], plan.pitch),
-            )
-            product.accumulate = not strip.first
-            multiply(&product)
-        if plan.want_input:
-            product = product_of(
-                pixels, channels, depth, errs, padded_rows(strip.work[WEIGHTS], plan.pitch),
-                row_major(strip.err_window, plan.pitch),
-            )
-            multiply(&product)
-
-    cdef void end_item(self, const Plan* plan, Strip* strip) noexcept nogil:
-        self.exchange(plan, strip, strip.mixing_grad, strip.work[RESULT], False)

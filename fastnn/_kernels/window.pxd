@@ -57,6 +57,7 @@ cdef class WindowOp:
     cdef Py_ssize_t spatial_size  # weights that work within a channel
     cdef Py_ssize_t mixing_size  # weights that mix channels; without any, channels are independent
     cdef bint has_window  # if not, it reads the input and writes to the sink itself
+    cdef bint must_pack  # whether `forward_strip` cannot read the mixing weights as they are stored
     cdef bint compact  # whether pixels in its scratch go unpadded, as suits thin channels
     cdef Py_ssize_t tile  # windows cover whole squares of this many outputs a side
     cdef Py_ssize_t forward_pixels, backward_pixels  # the best size of a strip
@@ -88,9 +89,3 @@ cdef inline Index patches(const Strip* strip) noexcept nogil:
 
 cdef inline float* output_of(WindowOp op, const Plan* plan, const Strip* strip) noexcept nogil:
     return plan.out + strip.wanted.pixel * op.filters + strip.span.channel
-
-
-cdef inline Py_ssize_t margin(WindowOp op, const Plan* plan) noexcept nogil:
-    """How many pixels of the window a patch reaches past its first."""
-    cdef Axis down = op.down, across = op.across
-    return (down.kernel - 1) * down.dilation * plan.width + (across.kernel - 1) * across.dilation

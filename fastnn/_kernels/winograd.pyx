@@ -159,7 +159,7 @@ cdef class Winograd(WindowOp):
         self.direct = Convolution(geometry, channels, filters, in_shape, out_shape)
         self.mixing_size, self.tile = self.direct.mixing_size, POINTS + 1 - self.down.kernel
         self.forward_block, self.forward_window = self.direct.forward_block, channels
-        self.backward_block = CHANNEL_BLOCK
+        self.backward_block, self.must_pack = CHANNEL_BLOCK, True
         self.forward_pixels = FORWARD_TILES * self.tile ** 2
         self.backward_pixels = BACKWARD_TILES * self.tile ** 2
         self.least_pixels = self.forward_pixels // 2

@@ -11,6 +11,7 @@ from fastnn._geometry import Geometry, as_padding, slide
 from fastnn._kernels import thin
 from fastnn._kernels.conv import Convolution
 from fastnn._kernels.depthwise import Depthwise, Separable
+from fastnn._kernels.few_filters import FewFilters, has_few_filters
 from fastnn._kernels.stencil import Depthwise3x3, Separable3x3
 from fastnn._kernels.window import WindowOp
 from fastnn._kernels.winograd import Winograd
@@ -101,8 +102,8 @@ class Conv2D(_Filtering):
         return {"weight": (*self.kernel_size, channels, self.filters)}
 
     def _op_class(self, geometry: Geometry, channels: int) -> type[WindowOp]:
-        if thin.has_few_filters(geometry, channels, self.filters):
-            return thin.FewFilters
+        if has_few_filters(geometry, channels, self.filters):
+            return FewFilters
         square = geometry.kernel in ((3, 3), (5, 5))
         return (
             Winograd if square and geometry.stride == geometry.dilation == (1, 1) else Convolution

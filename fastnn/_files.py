@@ -1,5 +1,6 @@
 """Arrays and JSON in one safetensors file: written atomically, and checked when read."""
 
+import errno
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from fastnn._options import as_path
 from fastnn._types import AnyArray, Shape
 
 FilePath: TypeAlias = str | os.PathLike[str]
@@ -22,6 +24,8 @@ _BAD_CONTENT = (ValueError, TypeError, LookupError, AttributeError, OverflowErro
 
 def write_atomically(path: FilePath, data: bytes) -> None:
     """Whatever happens, `path` holds either its old content or all of `data`."""
+    if (path := as_path(path)).endswith(os.sep):
+        raise IsADirectoryError(errno.EISDIR, "A file's name is needed, not a folder's", path)
     target = os.path.realpath(path)
     partial = os.path.join(os.path.dirname(target), f".fastnn-{os.urandom(6).hex()}.partial")
     try:
@@ -33,7 +37,7 @@ def write_atomically(path: FilePath, data: bytes) -> None:
             os.fsync(file.fileno())
         os.replace(partial, target)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise OSError(error.errno, error.strerror, path) from None
     finally:
         with suppress(OSError):
             os.remove(partial)
@@ -70,9 +74,9 @@ def read_file(path: FilePath) -> tuple[dict[str, Any], dict[str, AnyArray]]:
 
 @contextmanager
 def open_safetensors(path: FilePath) -> Iterator[Any]:
-    open(path, "rb").close()  # for the usual OSError
+    open(path := as_path(path), "rb").close()  # for the usual OSError
     try:
-        with safetensors.safe_open(os.fspath(path), "numpy") as file:
+        with safetensors.safe_open(path, "numpy") as file:
             yield file
     except safetensors.SafetensorError as error:
         raise ValueError(f"it is cut short, damaged, or no safetensors file ({error})") from None

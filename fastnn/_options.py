@@ -1,7 +1,8 @@
 """Checks of the options that users pass. Each returns the value in its plain form."""
 
 import math
-from collections.abc import Callable, Collection
+import os
+from collections.abc import Callable, Collection, Iterable
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -72,9 +73,22 @@ def choice(name: str, value: object, options: Collection[str]) -> str:
     return value
 
 
+def as_path(path: str | os.PathLike[str]) -> str:
+    """With "~" for the home folder. A number is refused: `open` would take it for a descriptor."""
+    return os.path.expanduser(os.fsdecode(path))
+
+
 def unpacked(value: Any) -> Any:
     """An array as a list, or as a number if it has no axes. Anything else is left as it is."""
     return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def listed(name: str, value: object) -> list[Any]:
+    """The items of anything that has them in an order, but for a string."""
+    value = unpacked(value)
+    if not isinstance(value, Iterable) or isinstance(value, (str, bytes, set, frozenset)):
+        raise TypeError(f"{name} must be a list or tuple; got {value!r}")
+    return list(value)
 
 
 def pair(name: str, value: object, least: int = 1) -> tuple[int, int]:

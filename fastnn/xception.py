@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastnn._arrays import as_size
-from fastnn._options import choice, flag, fraction, non_negative, whole
+from fastnn._options import choice, flag, fraction, listed, non_negative, whole
 from fastnn.layers.activation import Dropout, ReLU, Softmax
 from fastnn.layers.conv import Conv2D, SeparableConv2D
 from fastnn.layers.dense import Dense
@@ -115,12 +115,6 @@ def _pool_padding(value: Any) -> str | int:
     return whole("pool_padding", value, most=1)
 
 
-def _listed(name: str, value: Any) -> list[Any]:
-    if not isinstance(value, (tuple, list)):
-        raise TypeError(f"{name} must be a tuple or list; got {value!r}")
-    return list(value)
-
-
 def _entry_flow(entry_flow: Any, first_two_conv: Any, maxpool_block: Any) -> list[Entry]:
     if entry_flow is not None:
         if first_two_conv is not None or maxpool_block is not None:
@@ -130,7 +124,7 @@ def _entry_flow(entry_flow: Any, first_two_conv: Any, maxpool_block: Any) -> lis
             found = f"entry_flow[0] is {entries[0]!r}" if entries else "it is empty"
             raise ValueError(f'entry_flow must start with a "conv" entry; {found}')
         return entries
-    stem = _listed("first_two_conv", (32, 64, True) if first_two_conv is None else first_two_conv)
+    stem = listed("first_two_conv", (32, 64, True) if first_two_conv is None else first_two_conv)
     if len(stem) != 3:
         raise ValueError(f"first_two_conv must be (filters, filters, down); got {first_two_conv!r}")
     widths = _widths("maxpool_block", (128, 256, 728) if maxpool_block is None else maxpool_block)
@@ -143,7 +137,7 @@ def _entry_flow(entry_flow: Any, first_two_conv: Any, maxpool_block: Any) -> lis
 
 
 def _exit_entries(exit_flow: Any) -> list[Any]:
-    entries = _listed("exit_flow", exit_flow)
+    entries = listed("exit_flow", exit_flow)
     if not entries or isinstance(entries[0], (tuple, list, str)):
         return entries
     widths = _widths("exit_flow", entries)
@@ -153,12 +147,12 @@ def _exit_entries(exit_flow: Any) -> list[Any]:
 
 
 def _widths(name: str, widths: Any) -> list[int]:
-    return [whole(f"{name}[{i}]", width) for i, width in enumerate(_listed(name, widths))]
+    return [whole(f"{name}[{i}]", width) for i, width in enumerate(listed(name, widths))]
 
 
 def _checked_flow(name: str, flow: Any, kinds: tuple[str, ...]) -> list[Entry]:
     entries = []
-    for i, entry in enumerate(_listed(name, flow)):
+    for i, entry in enumerate(listed(name, flow)):
         where = f"{name}[{i}], {entry!r},"
         kind = entry[0] if isinstance(entry, (tuple, list)) and entry else None
         if kind not in kinds or len(entry) != 1 + len(FORMS[kind]):

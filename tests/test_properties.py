@@ -1,12 +1,10 @@
 """Any dtype and layout gives a fresh copy's result, and any option a result or a clear error."""
 
-import inspect
-import traceback
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from odd_values import case, try_odd_values
 
 import fastnn as nn
 from fastnn import metrics, sampling
@@ -148,15 +146,6 @@ def test_any_dtype_and_layout_gives_the_result_of_a_fresh_copy(name, shape, dtyp
 X, Y = np.random.default_rng(0).random((8, 4)), np.arange(8) % 2
 IMAGES = np.random.default_rng(0).integers(256, size=(8, 6, 6, 3), dtype=np.uint8)
 IMAGE = {"insize": (6, 6, 3)}
-ODD_VALUES = [
-    *(None, True, -1, 0, 1, 2, 7, 0.5, -0.0, 1e-320, 1e300, np.nan, np.inf, 1j, 2**70, 10**400),
-    *("", "same", b"l2", (), (1,), (2, 1), (0, 0), (1, 2, 3), [[1, 0], [2]], ("a", "b"), {}, {1}),
-    *(np.int8(2), np.float32(0.5), np.array(2), np.array([2, 1]), np.zeros((0, 4)), np.eye(2)),
-    *(..., range(2), int, object()),
-]
-
-
-TAKE_USERS_CODE = {"batch_fn", "callbacks", "metrics"}  # whose errors are its own
 
 
 def use_net(net):
@@ -197,10 +186,6 @@ def fitting():
 
 def steps(lr=0.1, at=1, factor=0.1):
     return nn.Steps(lr, [at], factor)(3)
-
-
-def case(function, use=None, **arguments):
-    return pytest.param(function, use, arguments, id=function.__qualname__)
 
 
 CALLS = [
@@ -285,36 +270,13 @@ CALLS = [
 ]
 
 
-def is_clear(error):
-    """Whether fastnn raised it on purpose, and not Python or NumPy on its behalf."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    if not isinstance(error, (TypeError, ValueError)):
-        return False
-    return "fastnn" in frame.filename and (frame.line or "raise").startswith("raise")
-
-
 @pytest.mark.filterwarnings("ignore:overflow encountered in cast")  # NumPy's, for 1e300
 @pytest.mark.parametrize(("function", "use", "arguments"), CALLS)
 def test_any_value_of_any_argument_works_or_gets_a_clear_error(
     function, use, arguments, tmp_path, monkeypatch
 ):
-    def call(**changes):
-        result = function(**arguments | changes)
-        return use and use(result)
-
     monkeypatch.chdir(tmp_path)  # some arguments are paths
-    call()
-    parameters = inspect.signature(function).parameters.values()
-    unclear = []
-    names = {*arguments, *(p.name for p in parameters if p.kind != p.VAR_KEYWORD)}
-    for name in sorted(names - TAKE_USERS_CODE):
-        for value in ODD_VALUES:
-            try:
-                call(**{name: value})
-            except Exception as error:
-                if not is_clear(error):
-                    unclear.append(f"{name}={value!r:.20}: {error!r:.100}")
-    assert not unclear, "\n".join(sorted(unclear))
+    try_odd_values(function, use, arguments)
 
 
 def test_sizes_and_options_may_be_arrays():

@@ -87,7 +87,7 @@ CONV = ("conv", 8, False)
         ({"exit_flow": [8]}, "at least two"),
         ({"first_two_conv": (8, 8)}, "first_two_conv must be"),
         ({"maxpool_block": (8, 8.5)}, r"maxpool_block\[1\]"),
-        ({"maxpool_block": 8}, "maxpool_block must be a tuple"),
+        ({"maxpool_block": 8}, "maxpool_block must be a list"),
         ({"middle_flow_repeat": 10**9}, "middle_flow_repeat must be at most"),
         ({"n_classes": 0}, "n_classes"),
         ({"dropout_rate": 1}, "dropout_rate"),

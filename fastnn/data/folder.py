@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fastnn._augment_options import LONGEST_SIDE
-from fastnn._options import pair, whole
+from fastnn._options import as_path, listed, pair, whole
 from fastnn._samples import LazySamples
 from fastnn._types import AnyArray, Shape
 from fastnn.data.image_file import SUFFIXES, pillow, read_image
@@ -50,7 +50,7 @@ class ImageFolder(LazySamples):
     ) -> None:
         pillow()
         height, width = (whole("size", side, most=LONGEST_SIDE) for side in pair("size", size))
-        self.root, self.size = os.path.abspath(os.path.expanduser(root)), (height, width)
+        self.root, self.size = os.path.abspath(as_path(root)), (height, width)
         folders = [entry for entry in _entries(self.root) if entry.is_dir()]
         names = [_composed(folder.name) for folder in folders]
         self.classes = list(dict.fromkeys(names)) if classes is None else _as_classes(classes)
@@ -161,8 +161,7 @@ def _image_files(folder: str, above: set[str]) -> Iterator[str]:
 
 
 def _as_classes(classes: Any) -> list[str]:
-    ordered = isinstance(classes, Iterable) and not isinstance(classes, (str, set, frozenset))
-    names: list[Any] = list(classes) if ordered else [None]
+    names = listed("classes", classes)
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"classes must be a list of the subfolders' names; got {classes!r}")
     names = [_composed(str(name)) for name in names]

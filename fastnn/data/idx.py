@@ -8,6 +8,7 @@ from typing import IO
 
 import numpy as np
 
+from fastnn._options import as_path
 from fastnn._types import AnyArray
 
 DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -17,7 +18,7 @@ BLOCK = 1 << 24  # bytes read at a time, so that a false header cannot claim muc
 
 def read_idx(path: str | os.PathLike[str]) -> AnyArray:
     """The array in an IDX file, plain or gzipped, with the file's own element type."""
-    path = os.fspath(path)
+    path = as_path(path)
     with open(path, "rb") as file:
         try:
             return _parse(gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file)

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from fastnn._files import FilePath, blaming
 from fastnn._optional import optional
+from fastnn._options import as_path
 from fastnn.interop._weights import (
     MOST_CHANNELS,
     MOST_CLASSES,
@@ -43,7 +44,7 @@ def load_keras_xception(path: FilePath, input_shape: Sequence[int] | None = None
     where the file has it, or else 299 x 299. The published weights take pixels in -1..1.
     """
     h5py = optional("h5py", "h5py", "load_keras_xception")
-    with open(path, "rb") as file, blaming(path):
+    with open(as_path(path), "rb") as file, blaming(path):
         try:
             weights, config = _unzipped(file) if file.peek(2)[:2] == b"PK" else (file, None)
             with h5py.File(weights) as root:

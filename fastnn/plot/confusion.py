@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastnn._arrays import as_numbers
-from fastnn._options import flag
+from fastnn._options import flag, listed
 from fastnn._types import Indices
 from fastnn.plot._figure import PLAIN_TEXT, axes_for
 
@@ -34,6 +34,7 @@ def confusion_matrix(
     (predicted, n_out), (true, n_y) = _class_numbers(out, "out"), _class_numbers(y, "y")
     if len(predicted) != len(true):
         raise ValueError(f"out has {len(predicted)} samples, but y has {len(true)}")
+    classes = None if classes is None else listed("classes", classes)
     n = max(n_out, n_y, 0 if classes is None else len(classes))
     if classes is not None and len(classes) < n:
         raise ValueError(f"classes must name all {n} classes; got {len(classes)} names")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastnn._augment_options import as_images, as_value_range
-from fastnn._options import whole
+from fastnn._options import listed, whole
 from fastnn._types import AnyArray
 from fastnn.plot._figure import PLAIN_TEXT, axes_for
 
@@ -36,7 +36,7 @@ def image_grid(
     """
     batch = _as_images(images)
     count, height, width, channels = batch.shape
-    if titles is not None and len(titles) != count:
+    if titles is not None and len(titles := listed("titles", titles)) != count:
         raise ValueError(
             f"titles must have one entry for each of {count} images; got {len(titles)}"
         )
@@ -65,7 +65,8 @@ def image_grid(
 
 
 def _as_images(images: Any) -> AnyArray:
-    if hasattr(images, "__len__") and not 0 < len(images) <= MOST_IMAGES:  # before any is read
+    has_length = hasattr(images, "__len__") and getattr(images, "shape", None) != ()
+    if has_length and not 0 < len(images) <= MOST_IMAGES:  # before any is read
         raise ValueError(f"images must hold 1 to {MOST_IMAGES:,} images; got {len(images):,}")
     given = as_images(images)
     batch = given[..., None] if given.ndim == 3 else given

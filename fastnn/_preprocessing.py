@@ -7,11 +7,13 @@ the images as they come in. So one half of a Siamese net, or a backbone under a 
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from fastnn._arrays import arrays_in, as_size
 from fastnn._types import Data
 from fastnn.augment import Augmenter
+from fastnn.layers.activation import Dropout
 from fastnn.nets import MultiLayerNet, ParallelNet, SiameseNet
 
 ATTRIBUTE = "image_preprocessing"
@@ -27,7 +29,7 @@ def preprocessing_of(net: Any) -> Any:
         return None
     if isinstance(net, SiameseNet):
         return records * net.n
-    return records if isinstance(net, ParallelNet) else records[0]
+    return records if isinstance(net, ParallelNet) else next(filter(None, records))
 
 
 def record_preprocessing(net: Any, record: dict[str, Any] | None) -> Callable[[], None]:
@@ -76,7 +78,10 @@ def _prepare(augmenter: Augmenter, record: dict[str, Any], x: Data) -> Data:
 def _entrances(net: Any) -> list[Any]:
     """The children that get the net's own input, or a member of it."""
     children = list(getattr(net, "_children", ()))
-    return children[:1] if isinstance(net, MultiLayerNet) else children
+    if not isinstance(net, MultiLayerNet):
+        return children
+    dropouts = len(list(takewhile(lambda child: type(child) is Dropout, children)))
+    return children[: dropouts + 1]
 
 
 def _image_takers(net: Any) -> Iterator[Any]:

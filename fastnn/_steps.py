@@ -87,6 +87,8 @@ class Foreign(Step):
         self.frozen, self.learns = place.frozen, not place.frozen
         self.insize = as_size(net.insize(), f"{self.name}.insize()")
         self.outsize = as_size(net.outsize(), f"{self.name}.outsize()")
+        source = str(getattr(getattr(net, "compute", None), "__module__", "fastnn."))
+        self.has_own_inference = not source.startswith("fastnn.")
 
     def infer(self, x: Data) -> Data:
         with scope(frozen=True):
@@ -97,6 +99,8 @@ class Foreign(Step):
     def forward(self, x: Data, want_input: bool) -> tuple[Data, Any]:
         with scope(frozen=self.frozen or current_scope().frozen):
             y, saved = self.two(self.net.forward(x), "forward must return (y, saved)")
+        if self.frozen and self.has_own_inference:  # the pass above serves only the way back
+            return self.infer(x), saved
         return self.checked(y, self.outsize, x, "forward's output"), saved
 
     def backprop(self, saved: Any, err: Data, grads: Grads, want_input: bool) -> Data:

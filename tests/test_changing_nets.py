@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from own_nets import Affine, Wrapper
 from reference import assert_close, random, randomize
 from states import changed, take_step
 
@@ -131,3 +132,30 @@ def test_pretraining_names_the_layer_whose_output_does_not_suit():
     net = nn.MultiLayerNet([nn.Dense(3), nn.RBM(3, 2)], 4)
     with pytest.raises(ValueError, match=r"position 1, where x is the output of Dense.*0 to 1"):
         net.pretrain(random(20, 4), progress=False)
+
+
+class Noisy(Affine):
+    """Its inference differs from its training."""
+
+    def compute(self, x):
+        return super().forward(x)[0]
+
+    def forward(self, x):
+        y, saved = super().forward(x)
+        return y + 1, saved
+
+
+def test_a_users_net_runs_its_own_inference_when_frozen_or_hidden():
+    net, x = nn.MultiLayerNet([Noisy(3, 2), nn.Dense(2)]), random(4, 3)
+    assert_close(Wrapper(net).compute(x), net.compute(x))
+    assert not np.allclose(net.forward(x)[0], net.compute(x))
+    net.freeze_below(1)
+    assert_close(net.forward(x)[0], net.compute(x))
+
+
+def test_dropout_in_front_of_a_backbone_leaves_it_its_preprocessing():
+    images, augmenter = np.full((5, 6, 6, 3), 200, np.uint8), Augmenter(preprocess="unit")
+    net = convnet()
+    nn.train(net, nn.SquareCost(), images, np.zeros((5, 2)), augment=augmenter, progress=False)
+    longer = nn.MultiLayerNet([nn.Dropout(0.1), net], net.insize())
+    assert_close(nn.predict(longer, images), nn.predict(net, images))

@@ -6,6 +6,7 @@ from types import ModuleType
 from fastnn._seeding import seed
 from fastnn._target import cpu_target
 from fastnn.callbacks import Callback, EarlyStopping
+from fastnn.checkpoints import Checkpoint
 from fastnn.contrastive import ContrastiveDivergence
 from fastnn.costs import (
     CategoricalCrossEntropyCost,
@@ -46,6 +47,7 @@ __all__ = [
     "BatchNorm",
     "Callback",
     "CategoricalCrossEntropyCost",
+    "Checkpoint",
     "ChopraCost",
     "Concatenate",
     "ContrastiveCost",

@@ -1,7 +1,7 @@
 """A checkpoint's file: that of a saved net, with the state of its training beside it.
 
 The state is a tree of dicts, lists, numbers, strings and arrays. Its arrays have names that start
-with `PREFIX`, and the rest is JSON, in which `{ARRAY: name}` stands for each.
+with "training/", and the rest is JSON, in which `{ARRAY: name}` stands for each.
 """
 
 from typing import Any, NamedTuple
@@ -11,10 +11,9 @@ import numpy as np
 from fastnn._architecture import Description, describe
 from fastnn._files import FilePath, blaming, read_file, write_file
 from fastnn._types import AnyArray
-from fastnn.saving import arrays_of
+from fastnn.saving import TRAINING, arrays_of, net_arrays
 
 VERSION = 1
-PREFIX = "training/"
 ARRAY, TEXTS = "$array", "$texts"
 
 
@@ -26,24 +25,24 @@ class Saved(NamedTuple):
 
 def write(path: FilePath, net: Any, training: dict[str, Any]) -> None:
     arrays = arrays_of(net)
-    tree = packed({"version": VERSION, **training}, PREFIX[:-1], arrays)
-    write_file(path, {"net": describe(net), "training": tree}, arrays)
+    tree = packed({"version": VERSION, **training}, TRAINING, arrays)
+    write_file(path, {"net": describe(net), TRAINING: tree}, arrays)
 
 
 def read(path: FilePath) -> Saved:
     content, arrays = read_file(path)
     with blaming(path):
-        if "training" not in content:
+        if TRAINING not in content:
             raise ValueError(
                 "it is a saved net, not a checkpoint. Give the checkpoint another path"
             )
-        if (version := content["training"]["version"]) != VERSION:
+        if (version := content[TRAINING]["version"]) != VERSION:
             raise ValueError(
                 f"it has checkpoint version {version!r}, and this release of fastnn reads version "
                 f"{VERSION}"
             )
-        own = {name: array for name, array in arrays.items() if not name.startswith(PREFIX)}
-        return Saved(content["net"], own, _unpacked(content["training"], arrays))
+        training = _unpacked(content[TRAINING], arrays)
+        return Saved(content["net"], net_arrays(content, arrays), training)
 
 
 def packed(tree: Any, name: str, arrays: dict[str, AnyArray]) -> Any:

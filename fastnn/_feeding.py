@@ -73,7 +73,7 @@ class Feed:
             for _ in islice(yielded, skip):
                 pass
             batches = (self.prepared(batch, epoch, i) for i, batch in enumerate(yielded, skip))
-            return batches if ranks.size == 1 else (_sliced(b, ranks) for b in batches), None
+            return batches if ranks.size == 1 else (self.sliced(b, ranks) for b in batches), None
         picks = self.batch_fn.picks(self.y, self.batch_size, rng)
         if ranks.size > 1:
             return self.shares(picks, epoch, skip, ranks), len(picks)
@@ -92,7 +92,9 @@ class Feed:
                 return augmenter.positions(share, total)
             return np.arange(share.start, share.stop)
 
-        parts = (pick.part(positions(pick)) for pick in picks[skip:])
+        parts = (
+            pick.part(own) if len(own := positions(pick)) else NOTHING for pick in picks[skip:]
+        )
         for i, batch in enumerate(self.read(parts), skip):
             seed = [self.key, epoch, i + 1]
             if not batch:
@@ -102,6 +104,13 @@ class Feed:
                 yield treated(part, batch[0], batch[1], self.insize, seed)
             else:
                 yield treated(augment, batch[0], batch[1], self.insize, [*seed, ranks.rank + 1])
+
+    def sliced(self, batch: Batch, ranks: Ranks) -> Batch:
+        (x, y), share = batch, ranks.share(count(batch[0]))
+        if isinstance(y, list) and all(getattr(row, "shape", None) == self.outsize for row in y):
+            y = np.asarray(y)  # rows, even if they are as many as they are long
+        rows = slice(share.start, share.stop)
+        return (take(x, rows), split_targets(y, count(x), rows)) if share else NOTHING
 
     def dealt(self, ranks: Ranks, separable: bool) -> Iterator[Batch]:
         """For scoring, the ranks take whole batches in turn. Yields once for each round. Where the
@@ -123,14 +132,15 @@ class Feed:
             )
 
     def read(self, picks: Iterable[Any]) -> Iterator[Batch]:
-        def read_one(pick: Any) -> Batch:
-            return NOTHING if pick is NOTHING or not count(pick.rows) else pick.read(self.x, self.y)
-
-        return read_each(read_one, picks, [self.x, self.y])
+        """NOTHING stays NOTHING."""
+        return read_each(lambda pick: pick and pick.read(self.x, self.y), picks, [self.x, self.y])
 
     def prepared(self, batch: Any, epoch: int, number: int) -> Batch:
         x, y = _two(batch, "batch_fn must yield")
-        x, y = treated(self.augment, x, y, self.insize, [self.key, epoch, number + 1])
+        if self.augment is None:
+            x = as_batch(x, self.insize, "x")
+        else:
+            x, y = treated(self.augment, x, y, self.insize, [self.key, epoch, number + 1])
         if not count(x):
             raise ValueError("batch_fn yielded a batch with no samples")
         return x, y
@@ -144,12 +154,6 @@ def _as_targets(y: Any, outsize: Size) -> Data:
         if names.ndim and names.size and isinstance(names.flat[0], (str, bytes)):
             return names.astype(str)
     return as_samples(y, outsize, "y")
-
-
-def _sliced(batch: Batch, ranks: Ranks) -> Batch:
-    (x, y), share = batch, ranks.share(count(batch[0]))
-    rows = slice(share.start, share.stop)
-    return (take(x, rows), split_targets(y, count(x), rows)) if share else NOTHING
 
 
 def _in_turn(items: Iterable[Any], ranks: Ranks) -> Iterator[Any]:

@@ -83,10 +83,9 @@ class Objective:
     def record(self, loss: float, out: Data, y: Any, share: Share | None = None) -> float:
         """Returns the whole batch's loss."""
         tally, means = self.tally, {"loss": float(loss)}
-        if self.metrics and self.head is not None:
-            out = self.head.infer(out)
-        for name, metric in tally.by_batch.items():
-            means[name] = float(np.mean(metric(out, y)))
+        if self.metrics:
+            out = out if self.head is None else self.head.infer(out)
+            means |= {name: float(np.mean(f(out, y))) for name, f in tally.by_batch.items()}
         if share is None:
             tally.add(count(out), means)
         else:

@@ -128,7 +128,8 @@ class Run:
                 self.batch += 1
                 if keeper is not None:
                     keeper.after_step()
-        self.counts_of_ranks(ENDED)
+        if not alone:
+            self.counts_of_ranks(ENDED)
         with self.ranks.failing_together():
             return objective.means()
 

@@ -1,7 +1,8 @@
 """What training changes besides a net's `state`: optimizers' memories, options, random streams."""
 
 import random
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -19,40 +20,35 @@ from fastnn.optim import Progress
 OPTIONS = (*(name for name in TRAINING_OPTIONS if name != "pretraining"), "_frozen")
 OWN_CODE = "own code"  # stands for an option that no file can hold
 DEEPEST_SEARCH = 6  # attributes, lists and dicts between a user's net and a built-in one
+LONGEST_SEARCHED = 10_000  # a longer list or dict holds data, not layers
 
 
 def builtins_in(net: Any) -> dict[str, Builtin]:
-    """By their paths, as "net.0.2". A user's net may keep some in its attributes."""
+    """By their shortest paths, as "net.0.2". A user's net may keep some in its attributes."""
     found: dict[str, Builtin] = {}
-    seen: set[int] = set()
-
-    def visit(value: Any, path: str, depth: int) -> None:
-        if id(value) in seen or depth > DEEPEST_SEARCH:
-            return
+    waiting, seen = deque([("net", net, 0)]), {id(net)}
+    while waiting:
+        path, value, depth = waiting.popleft()
         if isinstance(value, Builtin):
             found[path], depth = value, 0
-        if _is_net(value):
-            seen.add(id(value))
-        for key, part in _parts_of(value):
-            visit(part, f"{path}.{key}", depth + 1)
-
-    visit(net, "net", 0)
+        for key, part in _parts_of(value) if depth < DEEPEST_SEARCH else ():
+            if id(part) not in seen:
+                seen.add(id(part))
+                waiting.append((f"{path}.{key}", part, depth + 1))
     return found
 
 
-def _is_net(value: Any) -> bool:
-    return hasattr(type(value), "forward") and not isinstance(value, (type, ModuleType))
-
-
-def _parts_of(value: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(value, (list, tuple)):
-        yield from enumerate(value)
-    elif isinstance(value, dict):
-        yield from value.items()
-    elif _is_net(value):
-        yield from enumerate(getattr(value, "_children", ()))
-        if not is_builtin(value):
-            yield from getattr(value, "__dict__", {}).items()
+def _parts_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, Builtin):
+        children = list(enumerate(getattr(value, "_children", ())))
+        return children if is_builtin(value) else [*children, *vars(value).items()]
+    if isinstance(value, (list, tuple, dict)):
+        if len(value) > LONGEST_SEARCHED:
+            return ()
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return ((key if isinstance(key, str) else i, part) for i, (key, part) in enumerate(items))
+    opaque = isinstance(value, (type, ModuleType)) or is_builtin(value)
+    return () if opaque else getattr(value, "__dict__", {}).items()
 
 
 def _learners(net: Any) -> dict[str, Layer]:

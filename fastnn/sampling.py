@@ -31,8 +31,16 @@ class Pick(NamedTuple):
 
     def read(self, x: Data, y: Data) -> tuple[Data, Data]:
         rows = self.rows
-        inputs = [take(x, member) for member in rows] if isinstance(rows, list) else take(x, rows)
-        return inputs, take(y, rows) if self.targets is None else self.targets
+        inputs = [_rows(x, member) for member in rows] if isinstance(rows, list) else _rows(x, rows)
+        return inputs, _rows(y, rows) if self.targets is None else self.targets
+
+
+def _rows(data: Data, rows: Any) -> Data:
+    """NumPy's `take` is faster than indexing, but would first copy any other layout whole."""
+    plain = type(data) is type(rows) is np.ndarray and rows.dtype.kind == "i"
+    if plain and (flags := data.flags).c_contiguous and flags.aligned:
+        return data.take(rows, 0)
+    return take(data, rows)
 
 
 class Sampler(ABC):

@@ -13,6 +13,8 @@ from fastnn._program import require_state
 from fastnn._types import AnyArray
 from fastnn.nets import _state_shapes_of
 
+TRAINING = "training"  # a checkpoint's key in the content, and the folder of its arrays
+
 
 def save(net: Any, path: FilePath) -> None:
     """Writes a net's architecture, state and preprocessing to one safetensors file.
@@ -32,7 +34,7 @@ def save(net: Any, path: FilePath) -> None:
 
 
 def load(path: FilePath, into: Any = None) -> Any:
-    """The net in a file that `save` wrote.
+    """The net in a file that `save` wrote, or in a checkpoint.
 
     Args:
         into: A net with the same architecture, which takes the file's state and preprocessing and
@@ -47,7 +49,14 @@ def load(path: FilePath, into: Any = None) -> Any:
         into.insize()  # a missing size is not the file's fault
     content, arrays = read_file(path)
     with blaming(path):
-        return restore(content["net"], arrays, into)
+        return restore(content["net"], net_arrays(content, arrays), into)
+
+
+def net_arrays(content: dict[str, Any], arrays: dict[str, AnyArray]) -> dict[str, AnyArray]:
+    """A checkpoint has those of its training too."""
+    if TRAINING not in content:
+        return arrays
+    return {name: array for name, array in arrays.items() if not name.startswith(f"{TRAINING}/")}
 
 
 def arrays_of(net: Any) -> dict[str, AnyArray]:

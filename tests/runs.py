@@ -3,11 +3,14 @@
 Each function returns the arguments of `train`, made afresh.
 """
 
+from types import SimpleNamespace
+
 import numpy as np
 from own_nets import StatefulAffine, Wrapper
 
 import fastnn as nn
 from fastnn.augment import Augmenter
+from fastnn.metrics import WholeSet
 from fastnn.sampling import BalancedPairs, ClassBatches
 
 _rng = np.random.default_rng(0)
@@ -92,6 +95,15 @@ def mining():
 
 
 class StatefulWrapper(Wrapper):
+    """Keeps its net where only a search finds it."""
+
+    def __init__(self, inner):
+        self.parts = SimpleNamespace(by_role={"body": [inner]})
+
+    @property
+    def inner(self):
+        return self.parts.by_role["body"][0]
+
     def forward(self, x):
         return self.inner.forward(x.reshape(len(x), -1))  # which fails without samples
 
@@ -144,7 +156,39 @@ def own_code():
     return arguments(net, Centred(), ROWS, ROWS[:, :2], validation=(ROWS, ROWS[:, 2:4]), **options)
 
 
-RUNS = [plain, images, triplets, pairs, mining, own_code]
+class BothSquares(nn.ErrorCost):
+    def compute_each(self, out, y):
+        return sum(map(nn.SquareCost().compute_each, out, y))
+
+    def gradient(self, out, y):
+        return list(map(nn.SquareCost().gradient, out, y))
+
+
+def groups():
+    """Groups in and out, through nested Siamese nets. A share may have as many rows as members."""
+    inner = nn.MultiLayerNet([nn.SiameseNet(tower(3)), nn.Add()])
+    twins = nn.MultiLayerNet([nn.SiameseNet(inner), nn.Concatenate()])
+    net = nn.ParallelNet([twins, nn.RBM(6, 2, dropout=0.2)])
+    x, y = [[[ROWS, -ROWS], [ROWS[::-1], ROWS / 2]], ROWS], [ROWS, ROWS[:, :2]]
+
+    def first_spread(out, y):
+        return (out[0] - y[0]).std()
+
+    options = {"batch_size": 5, "metrics": [WholeSet(first_spread)], "epochs": 2}
+    return arguments(net, BothSquares(), x, y, validation=(x, y), **options)
+
+
+def square_batches():
+    """A batch's targets are a list of 3 rows of 3."""
+
+    def threes(x, y, batch_size, rng):
+        for rows in rng.permutation(12).reshape(4, 3):
+            yield x[rows], list(np.eye(3)[y[rows]])
+
+    return plain() | {"net": nn.Perceptron(6, 3, "softmax", 0.2), "batch_fn": threes}
+
+
+RUNS = [plain, images, triplets, pairs, mining, groups, square_batches, own_code]
 
 
 def trained(run, start=0, **options):

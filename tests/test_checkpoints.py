@@ -14,10 +14,9 @@ from runs import CLASSES, ROWS, RUNS, images, plain, trained
 from states import changed
 
 import fastnn as nn
-from fastnn import _checkpoint_file, _files
+from fastnn import Checkpoint, _checkpoint_file, _files
 from fastnn._keeping import Keeper
 from fastnn.augment import Augmenter
-from fastnn.checkpoints import Checkpoint
 from fastnn.sampling import InOrder
 
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint1.safetensors"
@@ -76,7 +75,7 @@ def test_a_kill_and_a_new_process(path):
     script = f"""
 import os, sys; sys.path.insert(0, {str(Path(__file__).parent)!r})
 from runs import *
-from fastnn.checkpoints import Checkpoint
+from fastnn import Checkpoint
 kill = lambda net, history: len(history["loss"]) == 2 and os.kill(os.getpid(), 9)
 callbacks = [*images()["callbacks"], kill]
 trained(images, checkpoint=Checkpoint({str(path)!r}, every_steps=3), callbacks=callbacks)
@@ -191,6 +190,13 @@ def test_a_finished_run_returns_and_epochs_may_be_raised(path, saves, capsys):
     assert saves == [4, 8]
     assert capsys.readouterr().out == "the run had finished after step 8, from its checkpoint\n"
     assert_same(trained(images, epochs=4, checkpoint=path), trained(images, epochs=4))
+
+
+def test_load_gives_the_net_in_a_checkpoint(path):
+    given = images() | {"callbacks": []}
+    nn.train(**given, checkpoint=path)
+    outputs = [nn.predict(net, given["x"]) for net in (given["net"], nn.load(path))]
+    np.testing.assert_array_equal(*outputs)
 
 
 def test_a_run_stays_stopped_while_it_has_the_callback_that_stopped_it(path):

@@ -48,6 +48,7 @@ class BatchNorm(Layer):
 
     @property
     def epsilon(self) -> float:
+        """What is added to the variance before its square root is taken."""
         return float(vars(self)["epsilon"])
 
     @epsilon.setter

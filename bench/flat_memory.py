@@ -1,6 +1,8 @@
 """Memory over 10,000 training steps whose batch sizes keep changing. Linux only.
 
-Run `python -m bench.flat_memory`, alone or under `mpiexec` with `--mpi`.
+Run `python -m bench.flat_memory`, alone or under `mpiexec` with `--mpi`. Resident memory
+wanders by several per cent as malloc trims its heap, so the checks are of its peak and of the count
+of Python's objects.
 """
 
 import sys
@@ -11,10 +13,18 @@ import numpy as np
 
 import fastnn as nn
 from bench.memory import resident_megabytes
+from fastnn._kernels.memory import pooled_bytes
 from fastnn.augment import Augmenter
 
 EPOCHS, STEPS, LARGEST_BATCH = 10, 1000, 96
-MOST_GROWTH = 2.0  # MB, from the second epoch to the last
+# Over the second half of the run:
+MOST_GROWTH = 0.05  # of the peak
+MOST_BLOCKS = 0.5  # in a step; an object that each step leaks adds 1 or more
+
+
+def usage():
+    sizes = resident_megabytes(), resident_megabytes("VmHWM"), pooled_bytes() / 1e6
+    return *sizes, sys.getallocatedblocks()
 
 
 def any_size(x, y, batch_size, rng):
@@ -24,7 +34,7 @@ def any_size(x, y, batch_size, rng):
 
 
 def main(comm):
-    rng, sizes = np.random.default_rng(0), []
+    rng, rows = np.random.default_rng(0), []
     x, y = rng.integers(256, size=(500, 20, 20, 3), dtype=np.uint8), rng.integers(10, size=500)
     net = nn.XceptionNet(
         input_shape=(16, 16, 3),
@@ -45,15 +55,19 @@ def main(comm):
             augment=Augmenter((16, 16), True, rotate=10, mixup=0.2, preprocess="unit"),
             validation=(x[:100], y[:100]),
             metrics=["accuracy"],
-            callbacks=[lambda net, history: sizes.append(resident_megabytes())],
+            callbacks=[lambda net, history: rows.append(usage())],
             checkpoint=Path(folder, "run.safetensors"),
             progress=False,
             seed=0,
             comm=comm,
         )
-    print(f"MB after each {STEPS:,} steps:", *(f"{size:.1f}" for size in sizes))
-    if (growth := sizes[-1] - sizes[1]) > MOST_GROWTH:
-        sys.exit(f"memory grew by {growth:.1f} MB")
+    print("| Steps | Resident, MB | Peak, MB | Pool, MB | Python's blocks |\n|---|---|---|---|---|")
+    for epoch, row in enumerate(rows, 1):
+        print(f"| {epoch * STEPS:,} |", *(f"{figure:,.0f} |" for figure in row))
+    (_, peak, _, blocks), (_, last_peak, _, last_blocks) = rows[EPOCHS // 2 - 1], rows[-1]
+    leaked = (last_blocks - blocks) / (EPOCHS // 2 * STEPS)
+    if last_peak > (1 + MOST_GROWTH) * peak or leaked > MOST_BLOCKS:
+        sys.exit("memory is not flat")
 
 
 if __name__ == "__main__":

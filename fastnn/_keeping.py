@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -18,7 +19,8 @@ from fastnn import _checkpoint_file
 from fastnn._architecture import check_same
 from fastnn._checkpoint_file import Saved, packed
 from fastnn._files import blaming
-from fastnn._settings import Settings, differences, flattened, is_builtin, name_of
+from fastnn._learnable import ended_schedules
+from fastnn._settings import Settings, differences, flattened, is_builtin, longer_schedules, name_of
 from fastnn._signals import HeldSignals, exit_for
 from fastnn._snapshot import OWN_CODE, Options, prepared_progress, progress_of, set_streams, streams
 from fastnn.checkpoints import Checkpoint
@@ -31,9 +33,9 @@ if TYPE_CHECKING:
 class Keeper:
     """Rank 0 reads and writes the file. Every rank must make the same calls."""
 
-    def __init__(self, checkpoint: Checkpoint, run: Run, settings: Settings) -> None:
-        self.checkpoint, self.run, self.ranks = checkpoint, run, run.ranks
-        self.path = os.path.abspath(checkpoint.path)  # a callback may change the working folder
+    def __init__(self, checkpoint: Checkpoint, run: Run, settings: Settings, epochs: int) -> None:
+        self.checkpoint, self.run, self.ranks, self.epochs = checkpoint, run, run.ranks, epochs
+        self.path = os.path.abspath(os.path.expanduser(checkpoint.path))
         self.signals = HeldSignals(impatient=self.ranks.size == 1)
         self.stateful = [
             callback
@@ -48,14 +50,15 @@ class Keeper:
 
     # Taking a run up.
 
-    def find(self, epochs: int) -> Saved | None:
+    def find(self) -> Saved | None:
         """The checkpoint, if there is one. It is refused unless it is this run's."""
         with self.ranks.failing_together():
             found = self.read() if self.ranks.rank == 0 else None
         saved = self.ranks.from_first(found)
         if saved is not None:
             with self.ranks.failing_together(), blaming(self.path):
-                self.check(saved, epochs)
+                self.lengthen_schedules(saved.training)
+                self.check(saved)
                 self.settings = saved.training["settings"]
                 self.run.history.update(saved.training["history"])
         return saved
@@ -68,7 +71,16 @@ class Keeper:
         tempfile.TemporaryFile(dir=folder).close()  # fail now, not after the first hour
         return None
 
-    def check(self, saved: Saved, epochs: int) -> None:
+    def lengthen_schedules(self, state: dict[str, Any]) -> None:
+        """A schedule may have grown with `epochs`. The layers go on from the step that they had."""
+        if self.epochs > state["epochs"]:
+            for name, longer in longer_schedules(state["settings"], self.settings).items():
+                for progress in state["progress"].values():
+                    if progress["schedule"] == state["settings"][name]:
+                        progress["schedule"] = longer
+                state["settings"][name] = longer
+
+    def check(self, saved: Saved) -> None:
         state, advice = saved.training, "To start afresh, delete it or give another path"
         try:
             check_same(self.run.net, saved.description)
@@ -80,8 +92,8 @@ class Keeper:
             expected = {k: v for k, v in expected.items() if not k.startswith("net.")}
         if difference := next(differences(expected, self.settings, "it"), None):
             raise ValueError(f"it is another run's checkpoint: {difference}. {advice}")
-        if (begun := state["epoch"] + (state["batch"] > 0)) > epochs:
-            raise ValueError(f"its run has reached epoch {begun}, but epochs={epochs}. {advice}")
+        if (begun := state["epoch"] + (state["batch"] > 0)) > self.epochs:
+            raise ValueError(f"it has reached epoch {begun}, but epochs={self.epochs}. {advice}")
 
     def take_up(self, saved: Saved | None) -> None:
         """After the callbacks have started."""
@@ -102,6 +114,12 @@ class Keeper:
                 self.opening, self.saved_place = state["opening"], (run.epoch, run.batch)
             for callback, own in zip(self.stateful, state["callbacks"], strict=True):
                 callback.load_state(own)
+            if self.epochs > state["epochs"] and (ended := ended_schedules(run.net, run.optimizer)):
+                warnings.warn(
+                    f"epochs was raised, but {ended[0].schedule} has ended and stays at its last "
+                    "rate. Raise its steps together with epochs",
+                    stacklevel=3,
+                )
 
     def load_streams(self, by_rank: list[Any]) -> None:
         if self.ranks.rank < len(by_rank):  # a rank that is new keeps its own
@@ -166,6 +184,7 @@ class Keeper:
                 "Give it before the run, or change lr_scale instead"
             )
         return self.run.state() | {
+            "epochs": self.epochs,
             "settings": self.settings,
             "options": changes,
             "progress": progress_of(self.run.net),

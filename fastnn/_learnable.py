@@ -7,7 +7,7 @@ from fastnn._program import Program
 from fastnn._snapshot import builtins_in
 from fastnn.layers.base import Layer
 from fastnn.layers.norm import BatchNorm
-from fastnn.optim import Optimizer
+from fastnn.optim import Optimizer, Progress
 from fastnn.schedules import Cosine, OneCycle
 
 
@@ -30,14 +30,21 @@ def refuse_lone_samples(program: Program) -> None:
             )
 
 
-def restart_ended_schedules(net: Any, optimizer: Optimizer | None) -> None:
-    """Their rate would stay at or near 0."""
+def ended_schedules(net: Any, optimizer: Optimizer | None) -> list[Progress]:
+    """Of the layers whose rate would stay at the last, lowest one of its schedule."""
     nets = builtins_in(net).values()
     lengths = {
         rule._schedule: rule.lr.steps
         for rule in (optimizer, *(inner.optimizer for inner in nets))
         if rule is not None and isinstance(rule.lr, (Cosine, OneCycle))
     }
-    for progress in (inner._progress for inner in nets if isinstance(inner, Layer)):
-        if progress.steps - progress.schedule_start >= lengths.get(progress.schedule, math.inf):
-            progress.schedule_start = progress.steps
+    return [
+        progress
+        for progress in (inner._progress for inner in nets if isinstance(inner, Layer))
+        if progress.steps - progress.schedule_start >= lengths.get(progress.schedule, math.inf)
+    ]
+
+
+def restart_ended_schedules(net: Any, optimizer: Optimizer | None) -> None:
+    for progress in ended_schedules(net, optimizer):
+        progress.schedule_start = progress.steps

@@ -1,5 +1,7 @@
 """What makes two runs the same run, as flat data that JSON can hold."""
 
+import re
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +16,8 @@ from fastnn.schedules import schedule_name
 
 Settings = dict[str, Any]
 PROBED_ROWS, PROBED_VALUES = 16, 256  # of an array, and of each of those rows
+CHECKED_VALUES = 1 << 22  # an array of up to so many whole numbers or names is checked in full
+CHECKSUM = " checksum"  # ends the name of such an array's setting
 PROBE = " values"  # ends the name of a setting that may differ by rounding
 
 
@@ -80,7 +84,22 @@ def of_data(name: str, data: Any) -> Settings:
         result[name + PROBE] = [
             _probe(data[row : row + 1]) for row in _spread(len(data), PROBED_ROWS)
         ]
+    if isinstance(data, np.ndarray) and data.size <= CHECKED_VALUES and (exact := _exact(data)):
+        result[name + CHECKSUM] = zlib.crc32(exact)
     return result
+
+
+def _exact(data: Any) -> bytes:
+    """The content, whatever its dtype, if rounding can have had no part in it."""
+    if data.dtype.kind == "U":
+        return "\0".join(data.flat).encode("utf-8", "surrogatepass")
+    if data.dtype.kind in "iub" or (data.dtype.kind == "f" and _are_whole(data)):
+        return bytes(data.astype("<i8").tobytes())
+    return b""
+
+
+def _are_whole(data: Any) -> bool:
+    return bool(((data == np.floor(data)) & (np.abs(data) < np.float64(2**53))).all())
 
 
 def _spread(length: int, most: int) -> Any:
@@ -101,8 +120,20 @@ def differences(theirs: Settings, ours: Settings, whose: str) -> Iterator[str]:
         if name.endswith(PROBE):
             if own is not None and not _close(np.array(value), np.array(own)):
                 yield f"{whose} has other values in {name.removesuffix(PROBE)}, or another order"
+        elif name.endswith(CHECKSUM) and own != value:
+            yield f"{whose} has other values in {name.removesuffix(CHECKSUM)}, or another order"
         elif own != value:
             yield f"{whose} has {name}={value!r}, but this run has {name}={own!r}"
+
+
+def longer_schedules(theirs: Settings, ours: Settings) -> Settings:
+    """Our settings that name the same built-in schedule as theirs, but over more steps."""
+    pattern, longer = r"((?:Cosine|OneCycle)\(.*steps=)(\d+)(.*)", {}
+    for name in theirs.keys() & ours.keys():
+        old, new = (re.fullmatch(pattern, str(settings[name])) for settings in (theirs, ours))
+        if old and new and old.group(1, 3) == new.group(1, 3) and int(old[2]) < int(new[2]):
+            longer[name] = ours[name]
+    return longer
 
 
 def require_same_settings(ranks: Ranks, settings: Settings) -> None:

@@ -79,7 +79,9 @@ class EarlyStopping(Callback):
             net.load_state(self._best_state)
 
     def state(self) -> dict[str, AnyArray]:
+        """For a checkpoint: the net's state at the best epoch so far."""
         return self._best_state
 
     def load_state(self, state: dict[str, AnyArray]) -> None:
+        """Takes what `state` gave."""
         self._best_state = state

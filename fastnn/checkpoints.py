@@ -26,6 +26,10 @@ class Checkpoint:
     def __post_init__(self) -> None:
         if not isinstance(self.path, (str, os.PathLike)) or not os.fspath(self.path):
             raise TypeError(f"checkpoint must be a file's path or a Checkpoint; got {self.path!r}")
+        path = os.path.expanduser(self.path)
+        if path.endswith(os.sep) or os.path.isdir(path):
+            example = os.path.join(self.path, "run.safetensors")
+            raise ValueError(f"checkpoint must name a file, such as {example}; got a folder")
         checks = {"every_epochs": whole, "every_steps": whole, "every_seconds": positive}
         for name, check in checks.items():
             if (value := getattr(self, name)) is not None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastnn._arrays import as_numbers
 from fastnn._labels import as_labels
-from fastnn._options import choice, real, whole
+from fastnn._options import choice, real, unpacked, whole
 from fastnn._types import AnyArray
 from fastnn.costs import SLACK, as_output, as_pair_labels, as_targets, class_rows
 from fastnn.distance import knn
@@ -144,7 +144,7 @@ def _as_metric(metric: Any) -> Metric:
         return WholeSet(partial(recall_at_k, k=int(k[1])), metric)
     if getattr(metric, "func", metric) is recall_at_k:
         return WholeSet(metric)
-    if metric is verification or metric == "verification":
+    if metric is verification or (isinstance(metric, str) and metric == "verification"):
         return WholeSet(_verification_accuracy, "verification")
     if callable(metric):
         return metric  # type: ignore[no-any-return]
@@ -155,8 +155,9 @@ def _as_metric(metric: Any) -> Metric:
 def named_metrics(metrics: str | Metric | Iterable[str | Metric]) -> dict[str, Metric]:
     """From names, and from functions `f(out, y)` that give a batch's mean."""
     named: dict[str, Metric] = {}
+    metrics = unpacked(metrics)
     listed = isinstance(metrics, Iterable) and not isinstance(metrics, str)
-    for function in map(_as_metric, metrics if listed else [metrics]):  # type: ignore[arg-type]
+    for function in map(_as_metric, metrics if listed else [metrics]):
         if (name := _name_of(function)) in ("loss", *named):
             raise ValueError(f"metrics need names of their own; {name!r} is taken")
         named[name] = function

@@ -26,10 +26,12 @@ class Pick(NamedTuple):
     targets: Any = None  # None means the rows of y
 
     def part(self, positions: Indices) -> Pick:
+        """The samples at these positions of the batch."""
         targets = split_targets(self.targets, count(self.rows), positions)
         return Pick(take(self.rows, positions), targets)
 
     def read(self, x: Data, y: Data) -> tuple[Data, Data]:
+        """The batch's inputs and targets."""
         rows = self.rows
         inputs = [_rows(x, member) for member in rows] if isinstance(rows, list) else _rows(x, rows)
         return inputs, _rows(y, rows) if self.targets is None else self.targets

@@ -8,7 +8,7 @@ from dataclasses import dataclass, is_dataclass
 from functools import partial
 from numbers import Real
 
-from fastnn._options import fraction, non_negative, whole
+from fastnn._options import fraction, non_negative, unpacked, whole
 
 
 def schedule_name(schedule: object) -> str:
@@ -85,7 +85,7 @@ class Steps:
     factor: float = 0.1
 
     def __post_init__(self) -> None:
-        if not hasattr(self.at, "__iter__"):
+        if not hasattr(unpacked(self.at), "__iter__"):
             raise TypeError(f"at must be a list of steps; got {self.at!r}")
         vars(self).update(
             lr=non_negative("lr", self.lr),

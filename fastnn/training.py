@@ -17,7 +17,7 @@ from fastnn._files import FilePath, _checksum
 from fastnn._keeping import Keeper
 from fastnn._learnable import refuse_lone_samples, require_learners, restart_ended_schedules
 from fastnn._objective import Objective
-from fastnn._options import flag, whole
+from fastnn._options import flag, unpacked, whole
 from fastnn._preprocessing import preprocessing_of, record_preprocessing
 from fastnn._program import nets_in, require_state
 from fastnn._ranks import Ranks
@@ -131,9 +131,9 @@ def train(
         if checkpoint is not None:
             given = int(seed) if isinstance(seed, Integral) else None
             settings = _settings(run, augment) | {"seed": ranks.from_first(given)}
-            run.keeper = Keeper(checkpoint, run, settings)
+            run.keeper = Keeper(checkpoint, run, settings, epochs)
             cleanup.enter_context(run.keeper.signals)
-            saved = run.keeper.find(epochs)
+            saved = run.keeper.find()
         hooks = [callback for callback in callbacks if isinstance(callback, Callback)]
         for hook in hooks:
             hook.start(net, run.history)
@@ -194,6 +194,7 @@ def _keeping_preprocessing(run: Run, augment: Any) -> Iterator[None]:
 
 
 def _as_callbacks(callbacks: Any) -> list[Any]:
+    callbacks = unpacked(callbacks)
     listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
     for callback in listed:
         if not callable(callback) or isinstance(callback, type):
@@ -235,7 +236,10 @@ def evaluate(
     ranks = Ranks(comm)
     with ranks.failing_together():
         objective = Objective(net, cost, named_metrics(metrics))
-        program, sampler = objective.program, batch_fn or scoring_sampler(cost)
+        program, sampler = (
+            objective.program,
+            scoring_sampler(cost) if batch_fn is None else batch_fn,
+        )
         feed = Feed(program, x, y, batch_size, sampler, for_inference(augment, net, program), 0)
     if ranks.size > 1:
         settings = {"batch_size": feed.batch_size, "metrics": list(objective.metrics)}

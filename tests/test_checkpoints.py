@@ -192,6 +192,32 @@ def test_a_finished_run_returns_and_epochs_may_be_raised(path, saves, capsys):
     assert_same(trained(images, epochs=4, checkpoint=path), trained(images, epochs=4))
 
 
+def test_a_schedule_may_grow_with_the_epochs(path):
+    def run(epochs, steps):
+        return trained(
+            plain, epochs=epochs, optimizer=nn.SGD(nn.Cosine(0.1, steps)), checkpoint=path
+        )
+
+    def joined(step):
+        return nn.Cosine(0.1, 8 if step < 8 else 16)(step)
+
+    run(2, 8)
+    for epochs, steps in ((2, 16), (4, 7)):
+        with pytest.raises(ValueError, match=r"optimizer\.lr='Cosine"):
+            run(epochs, steps)
+    wanted = trained(plain, epochs=4, optimizer=nn.SGD(joined))
+    assert_same(run(4, 16), wanted)
+    assert_same(run(4, 16), wanted)
+    with pytest.warns(UserWarning, match="has ended"):
+        run(5, 16)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    trained(plain, epochs=1, checkpoint="~/run")
+    assert (tmp_path / "run").is_file()
+
+
 def test_load_gives_the_net_in_a_checkpoint(path):
     given = images() | {"callbacks": []}
     nn.train(**given, checkpoint=path)
@@ -245,6 +271,7 @@ def other_net(change):
         ({"x": ROWS[1:], "y": CLASSES[1:]}, r"x='shape \(23, 6\)'"),
         ({"x": ROWS[::-1]}, "other values in x"),
         ({"y": (CLASSES + 1) % 3}, "other values in y"),
+        ({"y": np.where(np.arange(23) == 3, 1.0, CLASSES)}, "other values in y"),
         ({"validation": None}, "validation"),
         ({"epochs": 1}, "reached epoch 2"),
     ],
@@ -314,7 +341,8 @@ def test_what_cannot_be_saved_is_refused_before_the_first_step(path, tmp_path):
     (tmp_path / "file").touch()
     for options, error, reason in [
         ({"checkpoint": True}, TypeError, "checkpoint must be"),
-        ({"checkpoint": tmp_path}, IsADirectoryError, tmp_path.name),
+        ({"checkpoint": tmp_path}, ValueError, "must name a file"),
+        ({"checkpoint": f"{path}/"}, ValueError, "must name a file"),
         ({"checkpoint": tmp_path / "file" / "run"}, OSError, "file"),
         ({"callbacks": [Unsavable()]}, TypeError, "callbacks/0/log is a"),
         (

@@ -65,6 +65,15 @@ def test_classes_may_have_names(run, kind, tmp_path):
         trained(plain, y=names)
 
 
+def test_an_array_in_the_wrong_place_is_named():
+    for name in ("callbacks", "metrics", "batch_fn"):
+        for value in (np.array(2), np.array([1, 2]), np.ones((2, 2))):
+            with pytest.raises((TypeError, ValueError), match=name.removesuffix("s")):
+                trained(plain, **{name: value})
+    with pytest.raises(TypeError, match="at must be a list"):
+        nn.Steps(0.1, np.array(2))
+
+
 def test_early_stopping_asks_for_a_validation_set():
     with pytest.raises(ValueError, match="pass validation="):
         trained(plain, validation=None, callbacks=[nn.EarlyStopping()])

@@ -90,7 +90,8 @@ def network_seconds(nodes, size, exchanges, latency, bandwidth):
 
 
 def model():
-    heads = ["Net", "Step, ms", "Gradients, MB", "Small sums", "Network", *map(str, NODES)]
+    heads = ["Net", "Step, ms", "Gradients, MB", "Small sums", "Network"]
+    heads += [f"{NODES[0]} nodes", *map(str, NODES[1:])]
     print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
     for name in NETS:
         step, (size, exchanges) = step_seconds(name, 2), traffic(name)

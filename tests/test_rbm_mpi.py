@@ -1,21 +1,16 @@
 """Pretraining on several ranks. Each test starts this file as a script under mpiexec."""
 
-import os
-import shutil
-import subprocess
 import sys
-from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pytest
+from launching import mpiexec, needs_mpi
 
 import fastnn as nn
 from fastnn.contrastive import ContrastiveDivergence
 from fastnn.rbm import RBM, GaussianRBM
 
-MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
-pytestmark = pytest.mark.skipif(not (MPIEXEC and find_spec("mpi4py")), reason="needs MPI")
+pytestmark = needs_mpi
 X = np.random.default_rng(0).random((23, 20))
 
 
@@ -65,9 +60,7 @@ def one_rank_fails_between_batches(comm):
 
 
 def launch(ranks, function):
-    command = [MPIEXEC, "-n", str(ranks), sys.executable, __file__, function.__name__]
-    variables = os.environ | {"OMP_NUM_THREADS": "1"}
-    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
+    return mpiexec(ranks, __file__, function.__name__)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

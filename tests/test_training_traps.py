@@ -74,6 +74,12 @@ def test_an_array_in_the_wrong_place_is_named():
         nn.Steps(0.1, np.array(2))
 
 
+def test_no_samples_give_batch_norm_no_gradient():
+    net = nn.MultiLayerNet([nn.Dense(3), nn.BatchNorm(), nn.ReLU(), nn.Dense(2)], 2)
+    y, saved = net.forward(np.zeros((0, 2)))
+    assert not any(grad.any() for grad in net.backprop(saved, y)[0].values())
+
+
 def test_early_stopping_asks_for_a_validation_set():
     with pytest.raises(ValueError, match="pass validation="):
         trained(plain, validation=None, callbacks=[nn.EarlyStopping()])

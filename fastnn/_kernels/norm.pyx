@@ -76,7 +76,7 @@ def gradients(
         precision = 1 / (statistics.variance + epsilon)
         rounding, scale = forward[c] - statistics.mean, forward[row + c]
         moment = err_sums[row + c] + rounding * err_sums[c]  # sum(g * (x - mean))
-        data_of(by_gamma)[c] = moment * sqrt(precision)
+        data_of(by_gamma)[c] = moment * sqrt(precision) if totals[c] else 0  # 0 without samples
         data_of(by_beta)[c] = err_sums[c]
         backward[3 * row + c] = scale
         if not constant:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastnn._arrays import as_floats, as_numbers
-from fastnn._kernels.update import sum_of_squares
+from fastnn._kernels.update import Sweep, run_together, sum_of_squares
 from fastnn._scope import current_scope, scope
 from fastnn._steps import Place
 from fastnn._types import Grads
@@ -95,14 +95,19 @@ class Updater:
             if rule.clip_norm is not None:
                 clipped.setdefault(id(rule), []).extend(own.values())
         lengths = {key: _length(arrays) for key, arrays in clipped.items()} if clipped else {}
+        sweeps: list[Sweep] = []
+        foreign = []
         for member, rule, rate, own in work:
             scale = 1.0
             if rule.clip_norm is not None and lengths[id(rule)] > rule.clip_norm:
                 scale = rule.clip_norm / lengths[id(rule)]
             if member.layer is None:
-                _update_foreign(member.net, own, rule, rate, scale)
+                foreign.append((member.net, own, rule, rate, scale))
             else:
-                member.layer._update(own, rule, rate, scale)
+                sweeps += member.layer._update(own, rule, rate, scale)
+        run_together(sweeps)
+        for arguments in foreign:
+            _update_foreign(*arguments)
 
 
 def _as_gradient(name: str, grad: Any) -> Any:

@@ -73,8 +73,8 @@ class Optimizer(ABC):
         rate: float,
         scale: float,
         l2: float | None,
-    ) -> None:
-        """Moves `weight` against `scale * grad`. `l2` is the layer's; None means no decay."""
+    ) -> update.Sweep:
+        """The work that moves `weight` against `scale * grad`. An `l2` of None means no decay."""
 
 
 @dataclass(frozen=True)
@@ -112,10 +112,12 @@ class SGD(Optimizer):
         rate: float,
         scale: float,
         l2: float | None,
-    ) -> None:
+    ) -> update.Sweep:
         velocity = progress.moment(f"{name}.velocity", weight) if self.momentum else None
         decay, l1 = (0.0, 0.0) if l2 is None else (self.l2 + 2 * l2, self.l1)
-        update.sgd(weight, grad, velocity, scale, decay, l1, rate, self.momentum, self.nesterov)
+        return update.sgd(
+            weight, grad, velocity, scale, decay, l1, rate, self.momentum, self.nesterov
+        )
 
 
 @dataclass(frozen=True)
@@ -152,12 +154,12 @@ class Adam(Optimizer):
         rate: float,
         scale: float,
         l2: float | None,
-    ) -> None:
+    ) -> update.Sweep:
         first = progress.moment(f"{name}.first", weight)
         second = progress.moment(f"{name}.second", weight)
         decay, shrink = (0.0, 0.0) if l2 is None else (2 * l2, self.weight_decay)
         settings = (self.beta1, self.beta2, self.epsilon, progress.steps)
-        update.adam(weight, grad, first, second, scale, decay, shrink, rate, *settings)
+        return update.adam(weight, grad, first, second, scale, decay, shrink, rate, *settings)
 
 
 def as_optimizer(name: str, value: object) -> Optimizer | None:

@@ -1,6 +1,7 @@
 """The backward pass of a window operation: both gradients, and batch norm's sums."""
 
 cimport cython
+cimport numpy as cnp
 from libc.string cimport memcpy, memset
 
 from fastnn._kernels.axis cimport Axis
@@ -19,6 +20,8 @@ from fastnn._kernels.parallel cimport Job
 from fastnn._kernels.simd cimport LANES, ceil_div, round_up
 from fastnn._kernels.strips cimport CARRY, ITEMS, Pass
 from fastnn._kernels.window cimport Plan, Strip, Weights, WindowOp
+
+cnp.import_array()
 
 cdef enum:
     GROUP_PIXELS = 256  # fewest pixels that pay for a copy of the weights' gradient
@@ -199,8 +202,8 @@ def backward(
 ):
     """Takes `err`, the gradient by op(x), back through op and the ReLU of x.
 
-    Returns that gradient plus `addend` (None unless wanted); the flat gradients by the spatial
-    weights, the mixing weights and the bias; and the sums of a `Sink`, flat too.
+    Returns that gradient plus `addend` (None unless wanted); the gradients by the spatial
+    weights, the mixing weights and the bias; and the flat sums of a `Sink`. What is absent is None.
     """
     cdef Backward job = Backward.__new__(Backward)
     cdef Plan* plan = &job.plan
@@ -241,10 +244,22 @@ def backward(
             summing.run(ceil_div(summing.size, SUM_CHUNK), summing.size * job.groups / 4.0)
     else:
         totals.fill(0)
+    learns = want_weights and weights is not None
     return (
         in_err,
-        totals[job.spatial_at:job.spatial_at + op.spatial_size],
-        totals[:op.mixing_size],
-        totals[job.bias_at:job.bias_at + op.filters],
-        totals[job.sums_at:job.sums_at + 2 * padded(op.channels)],
+        part_of(totals, job.spatial_at, weights.spatial) if learns else None,
+        part_of(totals, 0, weights.mixing) if learns else None,
+        part_of(totals, job.bias_at, weights.bias) if learns else None,
+        totals[job.sums_at:job.sums_at + 2 * padded(op.channels)] if plan.x.affine else None,
     )
+
+
+cdef part_of(cnp.ndarray totals, Py_ssize_t start, cnp.ndarray like):
+    """A view shaped as `like`, or None if that is."""
+    if like is None:
+        return None
+    view = cnp.PyArray_SimpleNewFromData(
+        cnp.PyArray_NDIM(like), cnp.PyArray_DIMS(like), cnp.NPY_FLOAT32, data_of(totals) + start
+    )
+    cnp.set_array_base(view, totals)
+    return view

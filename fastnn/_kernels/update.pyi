@@ -2,6 +2,9 @@ from collections.abc import Iterable
 
 from fastnn._types import AnyArray, Array
 
+class Sweep: ...
+
+def run_together(sweeps: Iterable[Sweep], cycles_per_vector: float = 12) -> None: ...
 def sgd(
     weight: Array,
     grad: Array,
@@ -12,7 +15,7 @@ def sgd(
     rate: float,
     momentum: float,
     nesterov: bool,
-) -> None: ...
+) -> Sweep: ...
 def adam(
     weight: Array,
     grad: Array,
@@ -26,5 +29,5 @@ def adam(
     beta2: float,
     epsilon: float,
     step: int,
-) -> None: ...
+) -> Sweep: ...
 def sum_of_squares(arrays: Iterable[AnyArray]) -> float: ...

@@ -1,7 +1,12 @@
-"""Optimizer steps, each one pass over a weight array, and the sum of squares that guards them."""
+"""Optimizer steps, each one pass over a weight array, and the sum of squares that guards them.
+
+Most arrays are too small to share between threads, so all of a net's are run as one job.
+"""
 
 cimport cython
 cimport numpy as cnp
+from cpython.object cimport PyObject
+from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.math cimport pow, sqrt
 
 from fastnn._kernels.memory cimport data_of, empty, floats
@@ -34,16 +39,53 @@ cdef struct Arrays:
     Py_ssize_t size
 
 
-cdef Arrays arrays_of(cnp.ndarray weight, grad, first, second) except *:
-    cdef Py_ssize_t size = cnp.PyArray_SIZE(weight)
-    return Arrays(
-        floats(weight, size), floats(grad, size), floats(first, size), floats(second, size), size
-    )
+cdef class Sweep(Job):
+    """Work on one weight array, a chunk to an item, that `run_together` is to do."""
+
+    cdef Arrays arrays
+    cdef tuple owners  # of the arrays' memory
+    cdef Py_ssize_t first_item
+
+    cdef take(self, cnp.ndarray weight, grad, first, second):
+        cdef Py_ssize_t size = cnp.PyArray_SIZE(weight)
+        self.owners = weight, grad, first, second
+        self.arrays = Arrays(
+            floats(weight, size), floats(grad, size), floats(first, size), floats(second, size),
+            size,
+        )
 
 
 @cython.final
-cdef class Descent(Job):
-    cdef Arrays arrays
+cdef class Together(Job):
+    cdef PyObject** sweeps
+    cdef Py_ssize_t count
+
+    cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
+        cdef Py_ssize_t middle, low = 0, high = self.count
+        while high - low > 1:
+            middle = (low + high) // 2
+            if (<Sweep>self.sweeps[middle]).first_item <= item:
+                low = middle
+            else:
+                high = middle
+        (<Sweep>self.sweeps[low]).work(item - (<Sweep>self.sweeps[low]).first_item, scratch)
+
+
+cpdef run_together(sweeps, double cycles_per_vector=12):
+    cdef Together job = Together.__new__(Together)
+    cdef tuple held = tuple(sweeps)
+    cdef Sweep sweep
+    cdef Py_ssize_t items = 0, size = 0
+    for sweep in held:
+        sweep.first_item = items
+        items += ceil_div(sweep.arrays.size, CHUNK)
+        size += sweep.arrays.size
+    job.sweeps, job.count = PySequence_Fast_ITEMS(held), len(held)
+    job.run(items, size * cycles_per_vector / LANES)
+
+
+@cython.final
+cdef class Descent(Sweep):
     cdef float scale, decay, l1, rate, momentum
     cdef bint nesterov
 
@@ -72,15 +114,14 @@ def sgd(
 ):
     """A step along grad * scale + weight * decay + sign(weight) * l1."""
     cdef Descent job = Descent.__new__(Descent)
-    job.arrays = arrays_of(weight, grad, velocity, None)
+    job.take(weight, grad, velocity, None)
     job.scale, job.decay, job.l1, job.rate = scale, decay, l1, rate
     job.momentum, job.nesterov = momentum, nesterov
-    job.run(ceil_div(job.arrays.size, CHUNK), job.arrays.size * 8.0 / LANES)
+    return job
 
 
 @cython.final
-cdef class AdaptiveDescent(Job):
-    cdef Arrays arrays
+cdef class AdaptiveDescent(Sweep):
     cdef float scale, decay, shrink, rate, first_pull, second_pull, epsilon
 
     cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
@@ -109,21 +150,19 @@ def adam(
     """Adam's step number `step` (from 1) on grad * scale + weight * decay, with decoupled decay."""
     cdef AdaptiveDescent job = AdaptiveDescent.__new__(AdaptiveDescent)
     cdef double correction = sqrt(1 - pow(beta2, step))
-    job.arrays = arrays_of(weight, grad, first, second)
+    job.take(weight, grad, first, second)
     job.scale, job.decay, job.shrink = scale, decay, rate * weight_decay
     job.first_pull, job.second_pull = 1 - beta1, 1 - beta2
     job.rate, job.epsilon = rate * correction / (1 - pow(beta1, step)), epsilon * correction
-    job.run(ceil_div(job.arrays.size, CHUNK), job.arrays.size * 16.0 / LANES)
+    return job
 
 
 @cython.final
-cdef class Squaring(Job):
-    cdef const float* x
-    cdef float* subtotals
-    cdef Py_ssize_t size
+cdef class Squaring(Sweep):
+    cdef float* subtotals  # of all the sweeps that run together
 
     cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
-        cdef Py_ssize_t i, end = min((item + 1) * CHUNK, self.size)
+        cdef Py_ssize_t i, end = min((item + 1) * CHUNK, self.arrays.size)
         cdef Py_ssize_t whole = end - end % (4 * LANES)
         cdef vec sums[4]
         cdef vec value
@@ -132,32 +171,37 @@ cdef class Squaring(Job):
             sums[j] = splat(0)
         for i from item * CHUNK <= i < whole by 4 * LANES:
             for j in range(4):
-                value = load(self.x + i + j * LANES)
+                value = load(self.arrays.weight + i + j * LANES)
                 sums[j] = sums[j] + value * value
         for i from whole <= i < end by LANES:
-            value = load_some(self.x + i, end - i)
+            value = load_some(self.arrays.weight + i, end - i)
             sums[0] = sums[0] + value * value
-        self.subtotals[item] = first_lane(lane_sum(sums[0] + sums[1] + sums[2] + sums[3]))
+        value = sums[0] + sums[1] + sums[2] + sums[3]
+        self.subtotals[self.first_item + item] = first_lane(lane_sum(value))
 
 
 def sum_of_squares(arrays):
     """Over some float32 and float64 arrays. Infinite once a float32 element passes about 1e19."""
-    cdef Squaring job = Squaring.__new__(Squaring)
+    cdef Squaring job
     cdef cnp.ndarray array
-    cdef Py_ssize_t i, items
+    cdef Py_ssize_t i, items = 0
     cdef double total = 0
     cdef const double* wide
+    cdef list jobs = []
     for array in arrays:
-        job.size = cnp.PyArray_SIZE(array)
         if cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT64 and cnp.PyArray_ISCARRAY_RO(array):
             wide = <const double*>cnp.PyArray_DATA(array)
-            for i in range(job.size):
+            for i in range(cnp.PyArray_SIZE(array)):
                 total += wide[i] * wide[i]
-            continue
-        items = ceil_div(job.size, CHUNK)
-        subtotals = empty((items,))
-        job.x, job.subtotals = floats(array, job.size), data_of(subtotals)
-        job.run(items, job.size * 3.0 / LANES)
-        for i in range(items):
-            total += job.subtotals[i]
+        else:
+            job = Squaring.__new__(Squaring)
+            job.take(array, None, None, None)
+            jobs.append(job)
+            items += ceil_div(job.arrays.size, CHUNK)
+    subtotals = empty((items,))
+    for job in jobs:
+        job.subtotals = data_of(subtotals)
+    run_together(jobs, 3)
+    for i in range(items):
+        total += data_of(subtotals)[i]
     return total

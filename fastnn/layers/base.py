@@ -15,7 +15,7 @@ from fastnn._builtin import Builtin
 from fastnn._fusion import Part
 from fastnn._inference import forget_pipelines
 from fastnn._kernels.memory import empty
-from fastnn._kernels.update import sum_of_squares
+from fastnn._kernels.update import Sweep, sum_of_squares
 from fastnn._options import Checked, non_negative
 from fastnn._seeding import generator
 from fastnn._steps import Place, Plain
@@ -95,12 +95,15 @@ class Layer(Builtin, AbstractNet):
     def _gradient_shapes(self) -> dict[str, Shape]:
         return {name: self._state[name].shape for name in self._trained_names()}
 
-    def _update(self, grads: Grads, rule: Optimizer, rate: float, scale: float) -> None:
+    def _update(self, grads: Grads, rule: Optimizer, rate: float, scale: float) -> list[Sweep]:
+        """The caller runs what it returns, before anything else uses this layer."""
         rule.count_step(self._progress)
+        sweeps = []
         for name, grad in grads.items():
             l2 = self.l2 if name in self._kernel_names else None
-            rule.step(self._progress, name, self._state[name], grad, rate, scale, l2)
+            sweeps.append(rule.step(self._progress, name, self._state[name], grad, rate, scale, l2))
         self._state_changed()
+        return sweeps
 
     def _penalty(self) -> float:
         return self.l2 * sum_of_squares([self._state[name] for name in self._kernel_names])

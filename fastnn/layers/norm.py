@@ -8,6 +8,7 @@ import numpy as np
 from fastnn._fusion import Normalize, Part
 from fastnn._kernels import norm
 from fastnn._kernels.forward import moments_of
+from fastnn._kernels.update import Sweep
 from fastnn._options import Checked, fraction, positive
 from fastnn._ranks import Ranks
 from fastnn._scope import current_scope
@@ -119,13 +120,13 @@ class BatchNorm(Layer):
             grads[prefix + "statistics"] = moments * STATISTICS_SCALE
         return result
 
-    def _update(self, grads: Grads, rule: Optimizer, rate: float, scale: float) -> None:
+    def _update(self, grads: Grads, rule: Optimizer, rate: float, scale: float) -> list[Sweep]:
         moments, state = grads.pop("statistics", None), self._state
         if moments is not None and moments[0, 0] != 0:
             state["count"][()] = count = max(float(state["count"]), 0) + 1
             weight = (1 - self.momentum) / (1 - self.momentum**count)
             norm.follow_moments(moments, weight, state["mean"], state["variance"])
-        super()._update(grads, rule, rate, scale)
+        return super()._update(grads, rule, rate, scale)
 
 
 def _synchronised() -> Ranks | None:

@@ -55,12 +55,11 @@ class WindowLayer(Layer):
     def _name_gradients(
         self, grads: Grads, prefix: str, spatial: Array, mixing: Array, bias: Array
     ) -> None:
-        state = self._state
-        if name := self._spatial_name:
-            grads[prefix + name] = spatial.reshape(state[name].shape)
-        if name := self._mixing_name:
-            grads[prefix + name] = mixing.reshape(state[name].shape)
-        if self._bias_name in state:
+        if self._spatial_name:
+            grads[prefix + self._spatial_name] = spatial
+        if self._mixing_name:
+            grads[prefix + self._mixing_name] = mixing
+        if self._bias_name in self._state:
             grads[prefix + self._bias_name] = bias
 
     def _parts(self, place: Place) -> list[Part]:

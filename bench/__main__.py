@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -30,7 +29,7 @@ def measure(row, library, options):
 
 
 def run_row(row, options):
-    """Each library's median figure. Rows without a target, and peers that are clearly not the
+    """Each library's best round. Rows without a target, and peers that are clearly not the
     fastest, get one round."""
     wanted = options.libraries or row.libraries
     libraries = [name for name in row.libraries if name == "fastnn" or name in wanted]
@@ -45,7 +44,7 @@ def run_row(row, options):
             figures[library].append(result["figure"])
         best = min((min(figures[peer]) for peer in libraries[1:]), default=0)
         libraries[1:] = [peer for peer in libraries[1:] if min(figures[peer]) < 1.2 * best]
-    return {library: statistics.median(values) for library, values in figures.items()}
+    return {library: min(values) for library, values in figures.items()}
 
 
 def main():

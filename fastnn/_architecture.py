@@ -7,17 +7,14 @@ user's class. Nothing else is ever looked up or called by a name from a file.
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
-import fastnn
 from fastnn._arrays import as_size
 from fastnn._builtin import COMMON_OPTIONS, Builtin
 from fastnn._files import check_shape
+from fastnn._plain_data import as_plain, exported_class, is_exported, is_plain, options_from
 from fastnn._preprocessing import ATTRIBUTE, preparation_from
 from fastnn._program import nets_in
 from fastnn._seeding import own_stream
@@ -27,7 +24,6 @@ from fastnn.layers.dense import Dense
 from fastnn.layers.norm import BatchNorm
 from fastnn.models import Perceptron
 from fastnn.nets import DEEPEST_NESTING, Container, MultiLayerNet
-from fastnn.optim import Optimizer
 
 Description = dict[str, Any]
 # The options that have no effect on inference.
@@ -36,13 +32,13 @@ TRAINING_OPTIONS = (*COMMON_OPTIONS, "rate", "dropout", "momentum", "pretraining
 
 def describe(net: Any) -> Description:
     """An option that holds a user's code, such as a schedule, is described as None."""
-    builtin = _is_exported(net)
+    builtin = is_exported(net)
     options = net._arguments() if builtin else {}
     description = {
         "kind": type(net).__name__ if builtin else None,
-        "options": {name: _plain(v) if _is_plain(v) else None for name, v in options.items()},
-        "insize": _plain(as_size(net.insize())),
-        "outsize": _plain(as_size(net.outsize())),
+        "options": {name: as_plain(v) if is_plain(v) else None for name, v in options.items()},
+        "insize": as_plain(as_size(net.insize())),
+        "outsize": as_plain(as_size(net.outsize())),
     }
     if not builtin:
         description["class"] = type(net).__name__
@@ -60,8 +56,8 @@ def undescribed_options(net: Any) -> list[str]:
     return [
         prefix + name
         for prefix, inner in nets_in(net)
-        for name, value in (inner._arguments() if _is_exported(inner) else {}).items()
-        if not _is_plain(value)
+        for name, value in (inner._arguments() if is_exported(inner) else {}).items()
+        if not is_plain(value)
     ]
 
 
@@ -113,53 +109,6 @@ def _where(prefix: str) -> str:
     return f"layer {prefix[:-1]}" if prefix else "the net"
 
 
-# Options.
-
-
-def _is_exported(value: object) -> bool:
-    name = type(value).__name__
-    return name in fastnn.__all__ and getattr(fastnn, name) is type(value)
-
-
-def _exported(name: Any) -> Any:
-    if name not in fastnn.__all__ or not isinstance(kind := getattr(fastnn, name), type):
-        raise ValueError(f"it holds a {name!r}, which this release of fastnn does not have")
-    return kind
-
-
-def _fields(rule: Any) -> dict[str, Any]:
-    return {field.name: getattr(rule, field.name) for field in dataclasses.fields(rule)}
-
-
-def _is_plain(value: Any) -> bool:
-    if dataclasses.is_dataclass(value):
-        return _is_exported(value) and all(map(_is_plain, _fields(value).values()))
-    return not callable(value) and not isinstance(value, Optimizer)
-
-
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        options = {name: _plain(field) for name, field in _fields(value).items()}
-        return {"kind": type(value).__name__, "options": options}
-    if isinstance(value, (tuple, list)):
-        return [_plain(member) for member in value]
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _options(node: Description) -> dict[str, Any]:
-    return {name: _rule(v) if isinstance(v, dict) else v for name, v in node["options"].items()}
-
-
-def _rule(node: Description) -> Any:
-    """An optimizer, a schedule, or the like."""
-    if not dataclasses.is_dataclass(kind := _exported(node["kind"])):
-        raise ValueError(f"it has a {node['kind']} for an option")
-    return kind(**_options(node))  # type: ignore[operator]
-
-
-# Nets.
-
-
 def _net(node: Description, shapes: Mapping[str, Shape], prefix: str) -> Any:
     if prefix.count(".") > DEEPEST_NESTING:
         raise ValueError(f"its containers nest over {DEEPEST_NESTING} deep")
@@ -168,9 +117,9 @@ def _net(node: Description, shapes: Mapping[str, Shape], prefix: str) -> Any:
             f"{_where(prefix)} is a {node['class']}, which is not built in: "
             "create the whole net yourself, and call load(path, into=net)"
         )
-    if not issubclass(kind := _exported(node["kind"]), Builtin):
+    if not issubclass(kind := exported_class(node["kind"]), Builtin):
         raise ValueError(f"{_where(prefix)} is a {node['kind']}, which is no built-in net")
-    options, sizes = _options(node), (as_size(node["insize"]), as_size(node["outsize"]))
+    options, sizes = options_from(node), (as_size(node["insize"]), as_size(node["outsize"]))
     common = {name: options.pop(name) for name in COMMON_OPTIONS if name in options}
     if not issubclass(kind, Perceptron):  # whose options give its size
         options["insize"] = sizes[0]

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from fastnn._arrays import arrays_in, as_floats, as_numbers, each, elements, take
+from fastnn._outputs import class_rows
 from fastnn._preprocessing import Prepare, preprocessing_of, recorded_preparation
 from fastnn._program import Program
 from fastnn._samples import as_samples
 from fastnn._seeding import new_key
 from fastnn._types import Data, Indices, Size
 from fastnn.augment import Augmenter
-from fastnn.costs import CategoricalCrossEntropyCost, class_rows
+from fastnn.costs import CategoricalCrossEntropyCost
 
 Augment = Callable[[Any, Any, "np.random.Generator"], tuple[Any, Any]]
 

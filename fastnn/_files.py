@@ -49,7 +49,7 @@ def write_file(path: FilePath, content: dict[str, Any], arrays: Mapping[str, Any
         name: np.asarray(array, array.dtype.newbyteorder("<"), order="C")
         for name, array in arrays.items()
     }
-    header = {"version": FORMAT_VERSION, "crc32": _checksum(content, arrays), "content": content}
+    header = {"version": FORMAT_VERSION, "crc32": checksum(content, arrays), "content": content}
     write_atomically(path, safetensors.numpy.save(arrays, {"fastnn": json.dumps(header)}))
 
 
@@ -67,7 +67,7 @@ def read_file(path: FilePath) -> tuple[dict[str, Any], dict[str, AnyArray]]:
                 f"version {FORMAT_VERSION}"
             )
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no dict)
-        if header["crc32"] != _checksum(header["content"], arrays):
+        if header["crc32"] != checksum(header["content"], arrays):
             raise ValueError("it is damaged: its checksum does not match")
         return header["content"], arrays
 
@@ -108,7 +108,7 @@ def check_shapes(found: Mapping[str, Shape], wanted: Mapping[str, Shape]) -> Non
         raise ValueError(f"its array {extra[0]!r} has no place in the net")
 
 
-def _checksum(content: Any, arrays: Mapping[str, AnyArray]) -> int:
+def checksum(content: Any, arrays: Mapping[str, AnyArray]) -> int:
     names = sorted(arrays)
     layout = [(name, arrays[name].dtype.str, arrays[name].shape) for name in names]
     crc = zlib.crc32(json.dumps([content, layout]).encode())

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from fastnn._arrays import as_floats, as_numbers
+from fastnn._outputs import class_rows
 from fastnn._types import AnyArray, Array
-from fastnn.costs import class_rows
 
 
 def as_mixable(labels: Any, count: int, n_classes: int | None) -> Array:

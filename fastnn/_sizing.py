@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from fastnn._arrays import as_size
 from fastnn._builtin import Builtin, label
-from fastnn._types import Size
+from fastnn._types import Shape, Size
 
 
 def known_insize(net: Any) -> Size | None:
@@ -32,3 +34,11 @@ def attach(net: Any, insize: Size) -> None:
     """Gives `net` its input size, unless it has one."""
     if known_insize(net) is None:
         net._bind(insize)
+
+
+def state_shapes_of(net: Any) -> dict[str, Shape]:
+    if isinstance(net, Builtin) and type(net).state.__module__.startswith("fastnn."):
+        return net._state_shapes()
+    if hasattr(net, "state") and hasattr(net, "load_state"):
+        return {name: np.shape(array) for name, array in net.state().items()}
+    return {}

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fastnn._architecture import TRAINING_OPTIONS, _is_plain, _plain, _rule
+from fastnn._architecture import TRAINING_OPTIONS
 from fastnn._arrays import pooled_copy
 from fastnn._builtin import Builtin
+from fastnn._plain_data import as_plain, is_plain, rule_from
 from fastnn._ranks import Ranks
 from fastnn._seeding import generator
 from fastnn._settings import Settings, flattened, is_builtin
@@ -104,10 +105,10 @@ class Options:
             for key, value in self.values().items()
             if any(start.get(name, v) != v for name, v in flattened(key, value).items())
         }
-        return {key: _plain(v) if _is_plain(v) else OWN_CODE for key, v in changed.items()}
+        return {key: as_plain(v) if is_plain(v) else OWN_CODE for key, v in changed.items()}
 
     def prepared(self, changes: dict[str, Any]) -> dict[str, Any]:
-        return {key: _rule(v) if isinstance(v, dict) else v for key, v in changes.items()}
+        return {key: rule_from(v) if isinstance(v, dict) else v for key, v in changes.items()}
 
     def apply(self, values: dict[str, Any]) -> None:
         for key, value in values.items():

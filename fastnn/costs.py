@@ -6,11 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from fastnn._arrays import as_floats, as_numbers
+from fastnn._arrays import as_floats
 from fastnn._kernels import rowwise, triplets
 from fastnn._kernels.elementwise import Function, apply
 from fastnn._labels import as_labels, class_numbers
 from fastnn._options import choice, fraction, positive, real
+from fastnn._outputs import (
+    as_output,
+    as_pair_labels,
+    as_targets,
+    check_unit_targets,
+    class_rows,
+    outside_unit_range,
+)
 from fastnn._types import AnyArray, Array, Shape
 from fastnn.distance import pairwise
 
@@ -44,44 +52,17 @@ class ErrorCost(ABC):
         return f"{type(self).__name__}({options})"
 
 
-def as_output(out: Any) -> Array:
-    array = as_floats(out, "out")
-    if array.ndim == 0:
-        raise ValueError(f"out must have one entry or row for each sample; got the number {out}")
-    return array
-
-
-def as_targets(y: Any, shape: Shape) -> Array:
-    """Targets never broadcast, but (N,) and (N, 1) are one thing, as are grey images with and
-    without their channel axis."""
-    targets = as_floats(y, "y")
-    if shape not in (targets.shape, (*targets.shape, 1)) and targets.shape != (*shape, 1):
-        raise ValueError(f"y must have the output's shape, {shape}; got {targets.shape}")
-    return targets.reshape(shape)
-
-
-def sum_each(values: AnyArray) -> Array:
+def _sum_each(values: AnyArray) -> Array:
     """Sums over all axes but the samples'."""
     return as_floats(values.sum(axis=tuple(range(1, values.ndim))), "costs")
 
 
-def _outside_unit_range(values: AnyArray) -> str:
-    """Names a value below 0 or above 1, if there is one."""
-    outside = values[(values < 0) | (values > 1)]
-    return f"{outside[0]:g}" if outside.size else ""
-
-
 def _check_probabilities(out: Array, cost: ErrorCost, layer: str) -> None:
-    if value := _outside_unit_range(out):
+    if value := outside_unit_range(out):
         raise ValueError(
             f"{type(cost).__name__} takes probabilities, but out holds {value}: "
             f"end the net with {layer}()"
         )
-
-
-def _check_unit_targets(targets: Array) -> None:
-    if targets.size and not 0 <= targets.min() <= targets.max() <= 1:
-        raise ValueError(f"y must lie in 0..1; it holds {_outside_unit_range(targets) or 'nan'}")
 
 
 def _as_class_weights(weights: Any) -> Array | None:
@@ -98,7 +79,7 @@ class SquareCost(ErrorCost):
 
     def compute_each(self, out: Any, y: Any) -> Array:
         out = as_output(out)
-        return sum_each(np.square(out - as_targets(y, out.shape)))
+        return _sum_each(np.square(out - as_targets(y, out.shape)))
 
     def gradient(self, out: Any, y: Any) -> Any:
         out = as_output(out)
@@ -122,7 +103,7 @@ class CrossEntropyCost(ErrorCost):
 
     def compute_each(self, out: Any, y: Any) -> Array:
         on, off, p_on, p_off = self._terms(out, y)
-        return sum_each(-on * np.log(p_on) - off * np.log(p_off))
+        return _sum_each(-on * np.log(p_on) - off * np.log(p_off))
 
     def gradient(self, out: Any, y: Any) -> Any:
         on, off, p_on, p_off = self._terms(out, y)
@@ -134,7 +115,7 @@ class CrossEntropyCost(ErrorCost):
     def _weighted(self, y: Any, shape: Shape) -> tuple[AnyArray, AnyArray]:
         """How much each unit should be on, and off."""
         targets = as_targets(y, shape)
-        _check_unit_targets(targets)
+        check_unit_targets(targets)
         if self.class_weights is None:
             return targets, 1 - targets
         return targets * self.class_weights[1], (1 - targets) * self.class_weights[0]
@@ -167,7 +148,7 @@ class CategoricalCrossEntropyCost(ErrorCost):
 
     def compute_each(self, out: Any, y: Any) -> Array:
         rows, probabilities = self._terms(out, y)
-        return sum_each(-rows * np.log(probabilities))
+        return _sum_each(-rows * np.log(probabilities))
 
     def gradient(self, out: Any, y: Any) -> Any:
         rows, probabilities = self._terms(out, y)
@@ -206,47 +187,6 @@ class CategoricalCrossEntropyCost(ErrorCost):
         return float(np.add.reduce(costs, None, float)) / len(logits), gradient
 
 
-def class_rows(y: Any, shape: Shape) -> Array:
-    """Rows of probabilities, of an output's shape, from class numbers or from such rows."""
-    if len(shape) < 2 or shape[-1] < 2:
-        raise ValueError(
-            f"the output must have two or more classes for each sample; got shape {shape}. "
-            "For a single probability, use CrossEntropyCost"
-        )
-    labels = as_numbers(y, "y")
-    if labels.shape == shape:
-        rows = as_floats(labels, "y")
-        _check_unit_targets(rows)
-        return rows
-    if labels.shape not in (shape[:-1], (*shape[:-1], 1)):
-        raise ValueError(
-            f"y must hold class numbers, shape {shape[:-1]}, or rows of probabilities, "
-            f"shape {shape}; got {labels.shape}"
-        )
-    if labels.dtype.kind == "f":
-        wrong = labels[(labels != np.floor(labels)) | (np.abs(labels) >= shape[-1])]
-        if wrong.size:
-            raise ValueError(f"y holds the label {wrong[0]}, not one of the {shape[-1]} classes")
-    return rowwise.one_hot(labels.reshape(shape[:-1]), shape[-1])
-
-
-def as_pair_labels(y: Any, shape: Shape) -> Array:
-    """The labels that go with distances of this shape."""
-    if math.prod(shape[1:]) != 1:
-        raise ValueError(
-            f"expected one distance for each pair; got shape {shape}. End the net with a distance, "
-            "as in MultiLayerNet([SiameseNet(tower), L2Distance()])"
-        )
-    labels = as_targets(y, shape)
-    if labels.size and not 0 <= labels.min() <= labels.max() <= 1:
-        hint = ". To make pairs from class labels, pass batch_fn=fastnn.sampling.BalancedPairs()"
-        raise ValueError(
-            "a pair's label is the distance wanted, 0 for alike and 1 for different; "
-            f"y holds {_outside_unit_range(labels) or 'nan'}{hint if labels.min() >= 0 else ''}"
-        )
-    return labels
-
-
 class PairCost(ErrorCost):
     """A cost of the distance within each pair, whose label is 0 for alike and 1 for different."""
 
@@ -260,7 +200,7 @@ class PairCost(ErrorCost):
     def compute_each(self, out: Any, y: Any) -> Array:
         out = as_output(out)
         with np.errstate(all="ignore"):  # `train` reports what is not finite
-            return sum_each(self._costs(out, as_pair_labels(y, out.shape)))
+            return _sum_each(self._costs(out, as_pair_labels(y, out.shape)))
 
     def gradient(self, out: Any, y: Any) -> Any:
         out = as_output(out)

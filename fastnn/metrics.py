@@ -11,8 +11,9 @@ import numpy as np
 from fastnn._arrays import as_numbers
 from fastnn._labels import as_labels
 from fastnn._options import choice, real, unpacked, whole
+from fastnn._outputs import as_output, as_pair_labels, as_targets, class_rows
 from fastnn._types import AnyArray
-from fastnn.costs import SLACK, as_output, as_pair_labels, as_targets, class_rows
+from fastnn.costs import SLACK
 from fastnn.distance import knn
 
 __all__ = ["Verification", "WholeSet", "accuracy", "recall_at_k", "verification"]

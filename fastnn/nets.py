@@ -9,8 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
-import numpy as np
-
 from fastnn._arrays import as_floats, as_size, check_samples, each, take
 from fastnn._builtin import Builtin, check_contract, label, members_of, parts_of
 from fastnn._fusion import Part, fuse
@@ -19,7 +17,7 @@ from fastnn._options import unpacked, whole
 from fastnn._pretraining import pretrain_each, pretrain_stack, pretraining_samples
 from fastnn._program import Program, nets_in
 from fastnn._scope import scope
-from fastnn._sizing import attach, known_insize, outsize_of
+from fastnn._sizing import attach, known_insize, outsize_of, state_shapes_of
 from fastnn._steps import Branches, Place, Shared, Skip
 from fastnn._types import AnyArray, Data, Grads, Shape, Size
 from fastnn._updating import Member
@@ -153,7 +151,7 @@ class Container(Builtin, AbstractNet):
         return {
             f"{position}.{name}": shape
             for position, child in enumerate(self._children)
-            for name, shape in _state_shapes_of(child).items()
+            for name, shape in state_shapes_of(child).items()
         }
 
     def _load(self, arrays: dict[str, AnyArray]) -> None:
@@ -183,14 +181,6 @@ class Container(Builtin, AbstractNet):
         sizes = "" if self._sizes is None else "  # {} -> {}".format(*self._sizes)
         children = "".join(f"{child!r},\n" for child in self._children)
         return f"{label(self)}({sizes}\n{textwrap.indent(children, '    ')})"
-
-
-def _state_shapes_of(net: Any) -> dict[str, Shape]:
-    if isinstance(net, Builtin) and type(net).state.__module__.startswith("fastnn."):
-        return net._state_shapes()
-    if hasattr(net, "state") and hasattr(net, "load_state"):
-        return {name: np.shape(array) for name, array in net.state().items()}
-    return {}
 
 
 class MultiLayerNet(Container):

@@ -10,8 +10,8 @@ from fastnn._arrays import as_numbers
 from fastnn._builtin import check_contract
 from fastnn._files import FilePath, blaming, check_shapes, read_file, write_file
 from fastnn._program import require_state
+from fastnn._sizing import state_shapes_of
 from fastnn._types import AnyArray
-from fastnn.nets import _state_shapes_of
 
 TRAINING = "training"  # a checkpoint's key in the content, and the folder of its arrays
 
@@ -70,7 +70,7 @@ def restore(description: dict[str, Any], arrays: Mapping[str, AnyArray], net: An
         net = _architecture.rebuild(description, shapes)
     else:
         _architecture.check_same(net, description)
-    check_shapes(shapes, _state_shapes_of(net))
+    check_shapes(shapes, state_shapes_of(net))
     _architecture.check_preprocessing(description)
     net.load_state(dict(arrays))
     _architecture.restore_preprocessing(net, description)

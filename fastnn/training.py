@@ -13,7 +13,7 @@ from fastnn._arrays import check_samples, count, each, elements, take
 from fastnn._augmenting import Augment, for_inference, for_training
 from fastnn._builtin import program_of
 from fastnn._feeding import BatchFn, Feed, treated
-from fastnn._files import FilePath, _checksum
+from fastnn._files import FilePath, checksum
 from fastnn._keeping import Keeper
 from fastnn._learnable import refuse_lone_samples, require_learners, restart_ended_schedules
 from fastnn._objective import Objective
@@ -254,7 +254,7 @@ def evaluate(
 def _as_on_first(net: Any, ranks: Ranks) -> Any:
     """The net itself if it has rank 0's state already; otherwise a copy that has."""
     with ranks.failing_together():
-        own = _checksum(None, arrays_of(net)) if hasattr(net, "state") else 0
+        own = checksum(None, arrays_of(net)) if hasattr(net, "state") else 0
     checksums = ranks.gather(own)
     if len(set(checksums)) > 1:
         net = net if own == checksums[0] else copy.deepcopy(net)

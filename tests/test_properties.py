@@ -184,10 +184,6 @@ def fitting():
     return {"net": classifier(4), "cost": COST, "x": X, "y": Y}
 
 
-def steps(lr=0.1, at=1, factor=0.1):
-    return nn.Steps(lr, [at], factor)(3)
-
-
 CALLS = [
     case(nn.Dense, use_net, units=2, insize=3, l2=0, optimizer=None, lr_scale=1),
     case(nn.Conv2D, use_net, filters=2, kernel_size=3, **IMAGE),
@@ -231,7 +227,7 @@ CALLS = [
     case(nn.Adam, use_rule),
     case(nn.Cosine, lambda schedule: schedule(3), lr=0.1, steps=5),
     case(nn.OneCycle, lambda schedule: schedule(3), lr=0.1, steps=5),
-    case(steps),
+    case(nn.Steps, lambda schedule: schedule(3), lr=0.1, at=[1]),
     case(nn.EarlyStopping),
     case(nn.ContrastiveDivergence, use_plan, epochs=1),
     case(nn.RBM(4, 2, PLAN).pretrain, x=X, progress=False),

@@ -14,7 +14,6 @@ from PIL import Image
 
 import fastnn as nn
 from fastnn import plot
-from fastnn.checkpoints import Checkpoint
 from fastnn.data import ImageFolder, read_idx
 from fastnn.interop import export_onnx, load_keras_xception, load_timm_xception
 
@@ -53,7 +52,7 @@ def refused(loader):
     [
         case(nn.save, net=NET, path="other"),
         case(nn.load, path="net"),
-        case(Checkpoint, path="run"),
+        case(nn.Checkpoint, path="run"),
         case(export_onnx, net=NET, path="other"),
         case(refused(load_keras_xception), path="net"),
         case(refused(load_timm_xception), path="net"),

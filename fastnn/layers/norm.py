@@ -111,9 +111,7 @@ class BatchNorm(Layer):
         """Adds to `grads`, which is None if frozen, and gives the input gradient's affine."""
         gamma, beta, result = norm.gradients(moments, affine, sums, self.epsilon, grads is None)
         if grads is not None:
-            if (
-                ranks := _synchronised()
-            ):  # gamma and beta stay this rank's terms, as other grads are
+            if ranks := _synchronised():  # gamma and beta stay this rank's terms, as all grads do
                 ranks.add_up(sums)
                 result = norm.gradients(moments, affine, sums, self.epsilon, False)[2]
             grads[prefix + "gamma"], grads[prefix + "beta"] = gamma, beta

@@ -40,7 +40,8 @@ class Saved(NamedTuple):
 
     net: Builtin
     program: Program
-    samples: int
+    x: Data  # not a copy, which would cost a pass
+    fingerprint: list[bytes]
     tape: Any
 
 
@@ -133,7 +134,7 @@ class Builtin(ABC):
         program = self._program(current_scope().frozen)
         batch = as_batch(x, program.insize, "x")
         y, tape = program.steps.forward(batch, True)
-        saved = Saved(self, program, count(batch), tape)
+        saved = Saved(self, program, batch, _fingerprint(batch), tape)
         return each(pooled_copy, y) if program.steps.shares_output else y, saved
 
     def backprop(self, saved: Any, out_err: Any) -> tuple[Grads, Data]:
@@ -142,8 +143,10 @@ class Builtin(ABC):
         if saved.program.outsize == (1,) and np.ndim(out_err) == 1:
             out_err = np.reshape(out_err, (-1, 1))
         err = as_batch(out_err, saved.program.outsize, "out_err")
-        if count(err) != saved.samples:
-            raise ValueError(f"out_err has {count(err)} samples, but forward had {saved.samples}")
+        if count(err) != count(saved.x):
+            raise ValueError(f"out_err has {count(err)} samples, but forward had {count(saved.x)}")
+        if _fingerprint(saved.x) != saved.fingerprint:
+            raise ValueError("x was changed between forward and backprop: give forward a copy")
         grads: Grads = {}
         in_err = saved.program.steps.backprop(saved.tape, err, grads, True)
         return grads, _owned(in_err, err, saved.program)
@@ -228,6 +231,11 @@ def _fixed_options(kind: type) -> set[str]:
     bases = [base for base in kind.__mro__ if base.__module__.startswith("fastnn.")]
     names = {name for base in bases for name in _parameters(base)}
     return {name for name in names if not hasattr(getattr(kind, name, None), "__set__")}
+
+
+def _fingerprint(x: Data) -> list[bytes]:
+    """Enough of a batch to tell when its buffer has been used again."""
+    return [array.ravel()[:: array.size // 32 | 1].tobytes() for array in arrays_in(x)]
 
 
 def _owned(result: Data, given: Data, program: Program) -> Data:

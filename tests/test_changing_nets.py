@@ -159,3 +159,11 @@ def test_dropout_in_front_of_a_backbone_leaves_it_its_preprocessing():
     nn.train(net, nn.SquareCost(), images, np.zeros((5, 2)), augment=augmenter, progress=False)
     longer = nn.MultiLayerNet([nn.Dropout(0.1), net], net.insize())
     assert_close(nn.predict(longer, images), nn.predict(net, images))
+
+
+def test_a_buffer_that_is_used_again_before_backprop_is_noticed():
+    net, buffer = convnet(), X.copy()
+    y, saved = net.forward(buffer)
+    buffer[:] = random(*X.shape, seed=7)
+    with pytest.raises(ValueError, match="x was changed between forward and backprop"):
+        net.backprop(saved, y)

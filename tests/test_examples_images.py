@@ -49,7 +49,8 @@ def test_fashion_mnist(example, tmp_path):
             (tmp_path / f"{part}-{name}-ubyte.gz").write_bytes(
                 gzip.compress(header + array.tobytes())
             )
-    assert accuracy(example("fashion_mnist.py", tmp_path, "--epochs", 10)) > 60
+    # An epoch is one step here, and batch norm's running averages need a few dozen to catch up.
+    assert accuracy(example("fashion_mnist.py", tmp_path, "--epochs", 50)) > 75
 
 
 def test_augmentation_gallery(example, tmp_path):

@@ -30,6 +30,7 @@ FLAGS = [
     "-fno-math-errno",
     "-Wno-uninitialized",  # set off by the way that Cython spells loops and structs
     "-Wno-sign-compare",
+    "-Wno-unused-function",
     "-fno-wrapv",  # Python's own -fwrapv keeps loops from being simplified
     # `cdef inline` must really inline: that is how a loop's constant bounds reach its body.
     "-DCYTHON_INLINE=inline __attribute__((always_inline))",

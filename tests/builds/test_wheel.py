@@ -73,6 +73,7 @@ def test_the_sdist_at_either_end_of_the_versions_that_we_claim(end, tmp_path):
     environment.install(
         distribution("*.tar.gz"),
         *("--group", f"{ROOT}/pyproject.toml:test", "--prefer-binary"),
+        "--no-cache-dir",  # or pip would reuse the wheel of an earlier sdist of the same name
         *(oldest if end == "OLDEST" else []),
         FASTNN_TARGETS=nn.cpu_target(),
     )

@@ -5,6 +5,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PY := $(BIN)/python
 PYTEST := $(PY) -m pytest -q
+SIDE_BY_SIDE := OMP_WAIT_POLICY=passive $(PYTEST) -n 5 --dist worksteal  # a few long tests
 TARGET = $$($(PY) -c 'import fastnn; print(fastnn.cpu_target())')
 
 .NOTPARALLEL:  # the builds share build/, and each is parallel itself
@@ -58,10 +59,10 @@ check-sanitizers: build $(VENV)/.has-test
 	$(PYTEST) tests/builds/test_sanitizers.py
 
 check-emulators: build wheel $(VENV)/.has-test
-	$(PYTEST) tests/builds/test_emulators.py
+	$(SIDE_BY_SIDE) tests/builds/test_emulators.py
 
 check-wheel: build wheel $(VENV)/.has-test
-	$(PYTEST) tests/builds/test_wheel.py
+	$(SIDE_BY_SIDE) tests/builds/test_wheel.py
 
 .PRECIOUS: $(VENV)/.has-%
 

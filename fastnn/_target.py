@@ -4,7 +4,13 @@ import os
 import sys
 from pathlib import Path
 
-from fastnn._cpu import supported_targets
+try:
+    from fastnn._cpu import supported_targets
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"{Path(__file__).parent} is fastnn's source, not built for this Python. Start Python in "
+        "another folder to use an installed fastnn, or run `make build`."
+    ) from error
 
 _BUILDS = Path(__file__).parent / "_targets"
 _RANKS = {"avx512": 2, "avx2": 1, "neon": 1, "baseline": 0}

@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PY := $(BIN)/python
+# cython-lint and auditwheel look for their helpers there.
+export PATH := $(BIN):$(PATH)
 PYTEST := $(PY) -m pytest -q
 SIDE_BY_SIDE := OMP_WAIT_POLICY=passive $(PYTEST) -n 5 --dist worksteal  # a few long tests
 TARGET = $$($(PY) -c 'import fastnn; print(fastnn.cpu_target())')
@@ -31,7 +33,7 @@ build: $(VENV)/.has-fastnn
 wheel: $(VENV)/.has-build $(VENV)/.has-wheel
 	rm -rf dist *.egg-info
 	$(PY) -m build --no-isolation --outdir dist/unrepaired
-	PATH="$(BIN):$$PATH" auditwheel repair --strip --wheel-dir dist dist/unrepaired/*.whl
+	$(PY) -m auditwheel repair --strip --wheel-dir dist dist/unrepaired/*.whl
 	mv dist/unrepaired/*.tar.gz dist
 	rm -r dist/unrepaired
 

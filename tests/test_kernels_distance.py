@@ -39,7 +39,8 @@ def vectors(kind, rows, length, metric="l2", seed=0):
 
 def assert_close(got, want, metric):
     """Entry by entry, however small the entry. A cosine is good to float64's rounding of 1."""
-    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-13 * (metric == "cosine"))
+    floor = 1e-13 if metric == "cosine" else np.finfo(np.float32).tiny  # subnormals count as 0
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=floor)
 
 
 problems = given(

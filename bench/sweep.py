@@ -62,24 +62,36 @@ def measure(library, case):
 
 
 def in_own_process(library, seed):
-    command = [sys.executable, "-m", "bench.sweep", "--seed", str(seed), "--only", library]
-    return json.loads(subprocess.check_output(command, env=environment()))
+    """Each case's figures. PyTorch crashes on a few shapes, which get None."""
+    results = []
+    while True:
+        command = [sys.executable, "-m", "bench.sweep", "--seed", str(seed), "--only", library]
+        command += ["--first", str(len(results))]
+        run = subprocess.run(command, env=environment(), stdout=subprocess.PIPE)
+        results += map(json.loads, run.stdout.splitlines())
+        if library == "fastnn" or run.returncode >= 0:
+            run.check_returncode()
+            return results
+        results.append(None)
 
 
 def compare(seed, rounds):
-    """Each case with its ratio, worst first."""
+    """Each case with its ratio, worst first; and the cases that have none."""
     runs = [{library: in_own_process(library, seed) for library in SIDES} for _ in range(rounds)]
-    ratios = []
+    ratios, crashes = [], []
     for i, case in enumerate(cases(seed)):
+        if any(run["PyTorch"][i] is None for run in runs):
+            crashes.append(case)
+            continue
         ours, theirs = (np.array(runs[0][library][i]["answer"]) for library in SIDES)
         if case.kind != "Dropout" and not np.allclose(ours, theirs, 1e-3, 1e-3 * abs(ours).max()):
             sys.exit(f"the libraries disagree on {case}")
         ours, theirs = (min(run[library][i]["seconds"] for run in runs) for library in SIDES)
         ratios.append((theirs / ours, ours, case))
-    return sorted(ratios, key=lambda entry: entry[0])
+    return sorted(ratios, key=lambda entry: entry[0]), crashes
 
 
-def summary(ratios, worst):
+def summary(ratios, crashes, worst):
     mean = statistics.geometric_mean(ratio for ratio, _, _ in ratios)
     slow = sum(ratio < 0.9 for ratio, _, _ in ratios)
     lines = [
@@ -90,7 +102,8 @@ def summary(ratios, worst):
         "|---|---|---|",
     ]
     lines += [f"| {case} | {1e3 * ours:.3g} ms | {ratio:.2f} |" for ratio, ours, case in ratios]
-    return "\n".join(lines[: 4 + worst])
+    notes = [f"\nLeft out, because PyTorch crashes: {case}." for case in crashes]
+    return "\n".join(lines[: 4 + worst] + notes)
 
 
 def main():
@@ -99,12 +112,14 @@ def main():
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--worst", type=int, default=5, help="how many cases to list")
     parser.add_argument("--only", choices=SIDES, help="print one library's figures as JSON")
+    parser.add_argument("--first", type=int, default=0, help="the case that --only starts at")
     parser.add_argument("--write", action="store_true", help="rewrite the performance page")
     options = parser.parse_args()
     if options.only:
-        print(json.dumps([measure(options.only, case) for case in cases(options.seed)]))
+        for case in list(cases(options.seed))[options.first :]:
+            print(json.dumps(measure(options.only, case)), flush=True)
         return
-    text = summary(compare(options.seed, options.rounds), options.worst)
+    text = summary(*compare(options.seed, options.rounds), options.worst)
     print(text)
     if options.write:
         report.replace_section(f"sweep {nn.cpu_target()}", text)

@@ -60,19 +60,24 @@ def with_albumentations(count, side, crop, heavy):
 
 
 def with_torchvision(count, side, crop, heavy):
-    """The whole batch with one draw, which is less work than the others do."""
+    """One draw for each half of the batch, which is less work than the others do. One half is
+    flipped: with a random flip of the whole batch, the median time would be either of two."""
     import torch
     from torchvision.transforms import v2
 
     torch.manual_seed(0)
-    steps = [v2.RandomCrop(crop), v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32, scale=True)]
+    steps = [v2.RandomCrop(crop), v2.ToDtype(torch.float32, scale=True)]
     if heavy:
         steps += [v2.ColorJitter(32 / 255, 0.5, 0.5, 0.2), v2.GaussianNoise(sigma=SIGMA)]
     steps.append(v2.Normalize(MEAN, DEVIATION, inplace=True))
     if heavy:
         steps.append(v2.RandomRotation(ANGLE, v2.InterpolationMode.BILINEAR))
     x = torch.from_numpy(images(count, side)).permute(0, 3, 1, 2).contiguous()
-    return partial(v2.Compose(steps), x)
+    plain, flipping = (
+        v2.Compose(steps),
+        v2.Compose([steps[0], v2.RandomHorizontalFlip(1), *steps[1:]]),
+    )
+    return lambda: [plain(x[: count // 2]), flipping(x[count // 2 :])]
 
 
 def row(name, title, count, side, crop, heavy, must, goal):

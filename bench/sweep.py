@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import signal
 import statistics
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from bench.environment import environment
 from bench.shapes import cases
 
 SECONDS = 0.03  # for a case, unless three runs take longer
+PATIENCE = 12  # seconds for a case, after which its process counts as hung
 PROBES = 64  # elements of the output and of the input's gradient that must agree
 
 
@@ -62,7 +64,7 @@ def measure(library, case):
 
 
 def in_own_process(library, seed):
-    """Each case's figures. PyTorch crashes on a few shapes, which get None."""
+    """Each case's figures. PyTorch crashes or hangs on a few shapes, which get None."""
     results = []
     while True:
         command = [sys.executable, "-m", "bench.sweep", "--seed", str(seed), "--only", library]
@@ -102,7 +104,7 @@ def summary(ratios, crashes, worst):
         "|---|---|---|",
     ]
     lines += [f"| {case} | {1e3 * ours:.3g} ms | {ratio:.2f} |" for ratio, ours, case in ratios]
-    notes = [f"\nLeft out, because PyTorch crashes: {case}." for case in crashes]
+    notes = [f"\nLeft out, because PyTorch crashes or hangs: {case}." for case in crashes]
     return "\n".join(lines[: 4 + worst] + notes)
 
 
@@ -117,6 +119,7 @@ def main():
     options = parser.parse_args()
     if options.only:
         for case in list(cases(options.seed))[options.first :]:
+            signal.alarm(PATIENCE)
             print(json.dumps(measure(options.only, case)), flush=True)
         return
     text = summary(*compare(options.seed, options.rounds), options.worst)

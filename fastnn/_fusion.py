@@ -65,9 +65,9 @@ class Link:
         self.norm, self.norm_prefix = (norm.layer, norm.place.prefix) if norm else (None, "")
         self.layer, self.prefix = (slide.layer, slide.place.prefix) if slide else (None, "")
         if slide:
-            self.op, self.in_shape = slide.layer._op, slide.layer._op.in_shape
+            self.op = slide.layer._op
         elif norm:  # with no window layer to ride on, it needs a pass of its own
-            self.op, self.in_shape = copying(norm.layer._in_shape), norm.layer._in_shape
+            self.op = copying(norm.layer._in_shape)
         self.pool = self.op if isinstance(self.op, MaxPool) else None
         self.op_back = copying(self.op.out_shape) if self.pool else self.op
         self.learns = bool(norm or (slide and slide.layer._state))
@@ -114,15 +114,15 @@ class Chain(Step):
         self.links, self.frozen = links, frozen
         self.learns = not frozen and any(link.learns for link in links)
         self.next_has_norm = [not frozen and link.norm is not None for link in links[1:]] + [False]
-        pending = links[0].norm or links[0].pool
-        self.settling = copying(links[0].in_shape) if pending else None  # of the input's gradient
+        pending = links[0].norm or links[0].pool  # on the input's gradient
+        self.settling = copying(links[0].op.in_shape) if pending else None
         self.pipelined = Pipelined([self])
 
     def add_stages(self, planner: Planner) -> None:
         for link in self.links:
             affine = None if link.norm is None else link.norm._running_affine
             if link.layer is None:
-                planner.add_pending(link.in_shape, affine, link.relu)
+                planner.add_pending(link.op.in_shape, affine, link.relu)
             else:
                 planner.add_operation(link.op, link.layer._weights, affine, link.relu)
 

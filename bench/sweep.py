@@ -4,16 +4,18 @@ import argparse
 import json
 import signal
 import statistics
-import subprocess
 import sys
 import time
+from contextlib import closing
+from dataclasses import astuple
+from subprocess import PIPE, Popen
 
 import numpy as np
 
 import fastnn as nn
 from bench import report
 from bench.environment import environment
-from bench.shapes import cases
+from bench.shapes import KINDS, Case, cases
 
 SECONDS = 0.03  # for a case, unless three runs take longer
 PATIENCE = 12  # seconds for a case, after which its process counts as hung
@@ -46,50 +48,82 @@ def with_pytorch(layer, x, err):
 SIDES = {"fastnn": with_fastnn, "PyTorch": with_pytorch}
 
 
-def measure(library, case):
+def prepare(library, case):
+    """The timed work, and a sample of its results."""
     nn.seed(0)
     layer, rng = case.layer(), np.random.default_rng(0)
     noise = rng.standard_normal(100_003, np.float32)
     x, err = (np.resize(noise, (case.batch, *size)) for size in (case.insize, layer.outsize()))
     run, as_array = SIDES[library](layer, x, err)
-    results = [as_array(result) for result in run()]
-    answer = [r.flat[rng.integers(r.size, size=PROBES)].tolist() for r in results]
-    del results
+    results = map(as_array, run())
+    return run, [r.flat[rng.integers(r.size, size=PROBES)].tolist() for r in results]
+
+
+def median_seconds(run):
     times = []
     while len(times) < 3 or sum(times) < SECONDS:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
-    return {"seconds": statistics.median(times), "answer": answer}
+    return statistics.median(times)
 
 
-def in_own_process(library, seed):
-    """Each case's figures. PyTorch crashes or hangs on a few shapes, which get None."""
-    results = []
-    while True:
-        command = [sys.executable, "-m", "bench.sweep", "--seed", str(seed), "--only", library]
-        command += ["--first", str(len(results))]
-        run = subprocess.run(command, env=environment(), stdout=subprocess.PIPE)
-        results += map(json.loads, run.stdout.splitlines())
-        if library == "fastnn" or run.returncode >= 0:
-            run.check_returncode()
-            return results
-        results.append(None)
+def serve(library):
+    """Answers each line of input, a case, with its figures."""
+    last = None
+    for line in sys.stdin:
+        signal.alarm(PATIENCE)
+        if line != last:
+            kind, options, insize, batch = json.loads(line)
+            run, answer = prepare(library, Case(kind, options, tuple(insize), batch))
+        print(json.dumps({"seconds": median_seconds(run), "answer": answer}), flush=True)
+        last = line
+        signal.alarm(0)
 
 
-def compare(seed, rounds):
-    """Each case with its ratio, worst first; and the cases that have none."""
-    runs = [{library: in_own_process(library, seed) for library in SIDES} for _ in range(rounds)]
+class Side:
+    """A library in a process of its own, which is stopped between turns: idle threads spin."""
+
+    def __init__(self, library):
+        self.library = library
+        self.start()
+
+    def start(self):
+        command = [sys.executable, "-m", "bench.sweep", "--serve", self.library]
+        self.process = Popen(command, stdin=PIPE, stdout=PIPE, env=environment(), text=True)
+
+    def measure(self, case):
+        """None if PyTorch crashes or hangs, as it does on a few shapes."""
+        self.process.send_signal(signal.SIGCONT)
+        print(json.dumps(astuple(case)), file=self.process.stdin, flush=True)
+        if line := self.process.stdout.readline():
+            self.process.send_signal(signal.SIGSTOP)
+            return json.loads(line)
+        if self.process.wait() >= 0 or self.library == "fastnn":
+            sys.exit(f"{self.library} failed on {case}")
+        self.start()
+        return None
+
+    def close(self):
+        self.process.kill()
+
+
+def compare(chosen, rounds):
+    """Each case with its ratio, worst first; and the cases that have none. The libraries take
+    turns case by case, since a machine's speed drifts."""
     ratios, crashes = [], []
-    for i, case in enumerate(cases(seed)):
-        if any(run["PyTorch"][i] is None for run in runs):
-            crashes.append(case)
-            continue
-        ours, theirs = (np.array(runs[0][library][i]["answer"]) for library in SIDES)
-        if case.kind != "Dropout" and not np.allclose(ours, theirs, 1e-3, 1e-3 * abs(ours).max()):
-            sys.exit(f"the libraries disagree on {case}")
-        ours, theirs = (min(run[library][i]["seconds"] for run in runs) for library in SIDES)
-        ratios.append((theirs / ours, ours, case))
+    with closing(Side("fastnn")) as fastnn, closing(Side("PyTorch")) as pytorch:
+        for case in chosen:
+            turns = [(fastnn.measure(case), pytorch.measure(case)) for _ in range(rounds)]
+            if not all(theirs for _, theirs in turns):
+                crashes.append(case)
+                continue
+            ours, theirs = (np.array(figures["answer"]) for figures in turns[0])
+            agree = np.allclose(ours, theirs, 1e-3, 1e-3 * abs(ours).max())
+            if not agree and case.kind != "Dropout":
+                sys.exit(f"the libraries disagree on {case}")
+            ours, theirs = (min(turn[side]["seconds"] for turn in turns) for side in range(2))
+            ratios.append((theirs / ours, ours, case))
     return sorted(ratios, key=lambda entry: entry[0]), crashes
 
 
@@ -111,18 +145,17 @@ def summary(ratios, crashes, worst):
 def main():
     parser = argparse.ArgumentParser("python -m bench.sweep", description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--worst", type=int, default=5, help="how many cases to list")
-    parser.add_argument("--only", choices=SIDES, help="print one library's figures as JSON")
-    parser.add_argument("--first", type=int, default=0, help="the case that --only starts at")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, help="only these layers")
+    parser.add_argument("--serve", choices=SIDES, help=argparse.SUPPRESS)
     parser.add_argument("--write", action="store_true", help="rewrite the performance page")
     options = parser.parse_args()
-    if options.only:
-        for case in list(cases(options.seed))[options.first :]:
-            signal.alarm(PATIENCE)
-            print(json.dumps(measure(options.only, case)), flush=True)
+    if options.serve:
+        serve(options.serve)
         return
-    text = summary(*compare(options.seed, options.rounds), options.worst)
+    chosen = [case for case in cases(options.seed) if case.kind in options.kinds]
+    text = summary(*compare(chosen, options.rounds), options.worst)
     print(text)
     if options.write:
         report.replace_section(f"sweep {nn.cpu_target()}", text)

@@ -30,7 +30,7 @@ def pairwise(a, b=None, metric="l2"):
     """
     metric_named(metric)
     a, b, shape = _as_matrices(a, "a", a if b is None else b, "b")
-    out, table = empty((len(a), len(b))), Table(metric, len(a), b)
+    out, table = empty((len(a), len(b))), Table(metric, a, b)
     for rows, left in _parts(a, "a", LEFT_ROWS):
         for columns, right in _parts(b, "b"):
             table.fill(left, right, out[rows, columns])
@@ -70,9 +70,15 @@ def knn(queries, database, k, metric="l2"):
         raise ValueError(f"database may have at most {MOST_ROWS:,} rows; got {len(database):,}")
     nearest = empty((len(queries), k))
     indices = np.empty((len(queries), k), np.intp)
-    search = Search(metric, len(queries), database)
+    search = Search(metric, queries, database)
+    scouts, reach = search.scouts(database, k, PART_FLOATS), None
     for rows, asked in _parts(queries, "queries", min(LEFT_ROWS, PART_FLOATS // k)):
-        search.start(asked, k, len(database))
+        if scouts is not None:
+            search.start(asked, k, len(scouts))
+            search.scan(scouts, 0)
+            search.finish(nearest[rows], indices[rows])
+            reach = nearest[rows, k - 1]
+        search.start(asked, k, len(database), reach)
         for columns, part in _parts(database, "database"):
             search.scan(part, columns.start)
             if search.met_bad_value:

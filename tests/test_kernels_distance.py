@@ -71,6 +71,55 @@ def test_knn_is_a_stable_sort_of_paired(metric, kind, rows, columns, length):
         np.testing.assert_array_equal(distances, np.sort(table)[:, :k])
 
 
+def tight_clusters(rows, length, spread, scale=1):
+    """Two, whose gaps are summed by differences. The first 150 rows are mixed, the rest sorted."""
+    rng = np.random.default_rng([rows, length])
+    cluster = rng.integers(2, size=rows)
+    cluster[150:].sort()
+    x = rng.standard_normal((2, length))[cluster] + spread * rng.standard_normal((rows, length))
+    return np.float32(np.abs(x) * scale)
+
+
+@every_metric
+@pytest.mark.parametrize(
+    ("length", "spread", "scale"),
+    [(3, 1e-3, 1), (37, 0.05, 1), (37, 1e-4, 1e15), (20, 1e-7, 1), (20, 0, 1), (300, 1e-5, 1e-16)],
+)
+def test_tight_clusters(metric, length, spread, scale):
+    x = tight_clusters(150 + 200_000 // (length + 17), length, spread, scale)
+    x[-3:] = x[:3]
+    a, b = np.split(x, [150])
+    table, (distances, indices) = pairwise(a, b, metric), knn(a, b, 5, metric)
+    assert_close(table[:20], reference(a[:20], b, metric), metric)
+    assert not table[:3, -3:].diagonal().any()
+    own = pairwise(x[:1100], metric=metric)
+    assert not own.diagonal().any() and (own == own.T).all()
+    for query, nearest, rows in zip(a[:40], distances, indices, strict=False):
+        every = paired(np.broadcast_to(query, b.shape), b, metric)
+        np.testing.assert_array_equal(rows, np.argsort(every, kind="stable")[:5])
+        np.testing.assert_array_equal(nearest, every[rows])
+    for threads in (1, 7):
+        nn.set_num_threads(threads)
+        np.testing.assert_array_equal(pairwise(a, b, metric), table)
+        np.testing.assert_equal(knn(a, b, 5, metric), (distances, indices))
+
+
+@every_metric
+def test_odd_rows_among_tight_clusters(metric):
+    a, b = np.split(tight_clusters(2150, 20, 1e-4), [150])
+    a[1] = b[1] = 0
+    a[2], b[2] = a[2] * 1e-25, b[2] * 1e-25
+    want = [paired(np.broadcast_to(row, b.shape), b, metric) for row in a[:4]]
+    assert_close(pairwise(a, b, metric)[:4], want, metric)
+    np.testing.assert_array_equal(knn(a, b, 2, metric)[0][:4], np.sort(want)[:, :2])
+    for row in (0, 650):  # the first is in every sample
+        bad = b.copy()
+        bad[row, 3] = np.nan
+        assert (np.isnan(pairwise(a, bad, metric)) == (np.arange(2000) == row)).all()
+        with pytest.raises(ValueError, match=f"database must be finite.*row {row} holds nan"):
+            knn(a, bad, 2, metric)
+
+
 @every_metric
 @pytest.mark.parametrize("length", [1100, 70_000])
 def test_long_vectors(metric, length):

@@ -1,7 +1,6 @@
 from numpy cimport ndarray
 
-from fastnn._kernels.estimate cimport Rows
-from fastnn._kernels.measure cimport Metric
+from fastnn._kernels.estimate cimport Recipe, Rows
 from fastnn._kernels.parallel cimport Job
 
 cdef enum:
@@ -14,15 +13,15 @@ cdef struct Block:
 
 
 cdef class Comparison(Job):
-    cdef Metric metric
+    cdef Recipe recipe  # without a centre if every distance is measured
     cdef const float* a
     cdef const float* b
-    cdef const float* centre  # NULL if every distance is measured
     cdef Rows prepared  # a
-    cdef Py_ssize_t rows, columns, depth, width, groups, shards
+    cdef Py_ssize_t rows, columns, width, groups, shards
     cdef ndarray centre_array, prepared_array, a_array
     cdef readonly bint met_bad_value
 
+    cdef int plan(self, metric, a, b, float trusted, bint fine) except -1
     cdef int set_a(self, a) except -1
     cdef int sweep(self, b) except -1
     cdef void measure_all(self, Block block) noexcept nogil

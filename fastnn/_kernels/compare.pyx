@@ -4,6 +4,8 @@ Estimates (estimate.pyx) do the bulk. A table measures again (measure.pxd) the e
 cancelled. search.pyx builds on the same sweep.
 """
 
+from math import gcd
+
 import numpy as np
 
 cimport cython
@@ -12,6 +14,10 @@ from libc.stdint cimport uint64_t
 from numpy cimport ndarray
 
 from fastnn._kernels.estimate cimport (
+    DIFFERENCES,
+    FINE_DIFFERENCES,
+    PRODUCTS,
+    Recipe,
     Rows,
     distance_of,
     find_centre,
@@ -19,13 +25,16 @@ from fastnn._kernels.estimate cimport (
     prepare,
     products,
     rows_from,
+    rows_in,
 )
 from fastnn._kernels.gemm cimport pack, packed_size, row_major, transposed
 from fastnn._kernels.measure cimport (
     COSINE,
+    L1,
     L2,
     SQUARED,
     Metric,
+    by_minima,
     lanes_without,
     measure,
     measure_lanes,
@@ -38,7 +47,7 @@ from fastnn._kernels.simd cimport (
     LANES,
     PANEL,
     ceil_div,
-    less,
+    less_equal,
     load,
     load_some,
     lowest_bit,
@@ -54,9 +63,38 @@ cdef enum:
     FEW = 6  # so few rows of `a` do not repay the preparing of `b`
     LITTLE = 1 << 16  # nor do so few terms in all
     DEEPEST = 1 << 16  # longer rows would need too much scratch
-    SAMPLE = 16  # rows that the centre is chosen from
+    SAMPLE = 16  # rows that the centre and the form are chosen from
+    MUCH = 1 << 22  # terms that repay choosing the form
+    RARE = 32  # measuring one pair in so many costs about what summing differences does
     TRUSTED = 16  # a gap is good to 1e-5 of itself while it exceeds its rows' size over this
     ROUNDED = 4096  # the same for one that is summed from the differences of prepared rows
+
+
+def scattered(matrix, Py_ssize_t count):
+    """A copy of up to `count` different rows. Steps of the golden ratio spread them evenly, whether
+    the rows are sorted by kind or the kinds take turns."""
+    rows = len(matrix)
+    step = int(rows * 0.618034)
+    while gcd(step, rows) != 1:
+        step += 1
+    return np.array(matrix[np.arange(min(count, rows)) * step % rows], np.float32, order="C")
+
+
+cdef bint often_cancels(Recipe recipe, ndarray a, ndarray b, float trusted) except -1:
+    """Whether the gaps between two samples are often under their rows' size over `trusted`."""
+    cdef Py_ssize_t i, j, count = 0, rows = len(a), columns = len(b), depth = recipe.depth
+    memory = empty(((rows + columns) * (depth + 3),))
+    cdef Rows left = rows_in(data_of(memory), rows + columns, depth)
+    cdef Rows right = rows_from(left, rows, depth)
+    cdef Metric metric = L1 if by_minima(recipe.metric) else SQUARED
+    prepare(recipe, data_of(a), rows, left)
+    prepare(recipe, data_of(b), columns, right)
+    for i in range(rows):
+        for j in range(columns):
+            if i != j:  # which may be one row
+                gap = measure(metric, left.data + i * depth, right.data + j * depth, depth)
+                count += gap * trusted < left.size[i] + right.size[j]
+    return count * RARE > rows * columns
 
 
 @cython.final
@@ -64,44 +102,56 @@ cdef class Preparing(Job):
     cdef Comparison of
 
     cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
-        cdef Py_ssize_t first = item * STRIP, depth = self.of.depth
+        cdef Recipe recipe = self.of.recipe
+        cdef Py_ssize_t first = item * STRIP
         prepare(
-            self.of.metric, self.of.a + first * depth, min(self.of.rows - first, STRIP), depth,
-            self.of.centre, rows_from(self.of.prepared, first, depth),
+            recipe, self.of.a + first * recipe.depth, min(self.of.rows - first, STRIP),
+            rows_from(self.of.prepared, first, recipe.length),
         )
 
 
 cdef class Comparison(Job):
     """A work item is a group of rows of `a` against a shard of `b`. Subclasses take the results."""
 
-    def __init__(self, metric, Py_ssize_t rows, b):
-        """For `rows` rows in all against all of `b`, of which only a sample is read."""
-        self.metric, self.depth = metric_named(metric), b.shape[1]
-        self.width = min(round_up(ceil_div(BLOCK_FLOATS, self.depth), PANEL), WIDEST)
-        cdef double terms = <double>rows * len(b) * round_up(self.depth, LANES)
-        if rows <= FEW or len(b) <= FEW // 2 or terms <= LITTLE or self.depth > DEEPEST:
-            return
-        cdef ndarray sample = np.array(b[:: ceil_div(len(b), SAMPLE)], np.float32, order="C")
-        self.centre_array = np.zeros(self.depth, np.float32)
-        self.centre = data_of(self.centre_array)
-        find_centre(self.metric, data_of(sample), len(sample), self.depth, <float*>self.centre)
+    cdef int plan(self, metric, a, b, float trusted, bint fine) except -1:
+        """For all of `a` and `b`, of which only samples are read. Products serve while gaps exceed
+        their rows' size over `trusted`. `fine` asks for differences of unrounded directions."""
+        cdef Py_ssize_t depth = b.shape[1]
+        cdef double terms = <double>len(a) * len(b) * round_up(depth, LANES)
+        cdef Recipe recipe = Recipe(metric_named(metric), PRODUCTS, depth, depth, NULL)
+        if len(a) > FEW and len(b) > FEW // 2 and terms > LITTLE and depth <= DEEPEST:
+            sample = np.array(b[:: ceil_div(len(b), SAMPLE)], np.float32, order="C")
+            self.centre_array = np.zeros(depth, np.float32)
+            recipe.centre = data_of(self.centre_array)
+            find_centre(recipe.metric, data_of(sample), len(sample), depth, <float*>recipe.centre)
+        if recipe.centre and terms > MUCH:
+            if often_cancels(recipe, scattered(a, SAMPLE), scattered(b, SAMPLE), trusted):
+                self.centre_array.fill(0)
+                recipe.form = DIFFERENCES
+                if fine and recipe.metric == COSINE:
+                    recipe.form, recipe.length = FINE_DIFFERENCES, 2 * depth
+        self.recipe = recipe
+        self.width = min(round_up(ceil_div(BLOCK_FLOATS, recipe.length), PANEL), WIDEST)
+        return 0
 
     cdef int set_a(self, a) except -1:
+        cdef Py_ssize_t length = self.recipe.length
         self.a_array, self.rows = a, len(a)
-        self.a = floats(a, self.rows * self.depth)
-        if not self.centre:
+        self.a = floats(a, self.rows * self.recipe.depth)
+        if not self.recipe.centre:
             return 0
-        self.prepared_array = empty((self.rows * (self.depth + 3),))
-        self.prepared = rows_in(data_of(self.prepared_array), self.rows, self.depth)
+        self.prepared_array = empty((self.rows * (length + 3),))
+        self.prepared = rows_in(data_of(self.prepared_array), self.rows, length)
         cdef Preparing job = Preparing.__new__(Preparing)
         job.of = self
-        return job.run(ceil_div(self.rows, STRIP), self.rows * (30 + self.depth / 4.0))
+        return job.run(ceil_div(self.rows, STRIP), self.rows * (30 + length / 4.0))
 
     cdef int sweep(self, b) except -1:
+        cdef Py_ssize_t length = self.recipe.length
         self.columns = len(b)
-        self.b = floats(b, self.columns * self.depth)
-        cdef double cycles = (self.rows + 8.0) * self.columns * (1 + self.depth / (2.0 * LANES))
-        cdef Py_ssize_t scratch = self.width * (2 * self.depth + 3 + STRIP) if self.centre else 0
+        self.b = floats(b, self.columns * self.recipe.depth)
+        cdef double cycles = (self.rows + 8.0) * self.columns * (1 + length / (2.0 * LANES))
+        cdef Py_ssize_t scratch = self.width * (2 * length + 3 + STRIP) if self.recipe.centre else 0
         return self.run(self.groups * self.shards, cycles, scratch)
 
     cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
@@ -109,22 +159,23 @@ cdef class Comparison(Job):
         cdef Py_ssize_t top = self.rows * group // self.groups
         cdef Py_ssize_t bottom = self.rows * (group + 1) // self.groups
         cdef Py_ssize_t share = round_up(ceil_div(self.columns, self.shards), PANEL)
-        cdef Py_ssize_t end = min((shard + 1) * share, self.columns), columns, depth = self.depth
+        cdef Py_ssize_t end = min((shard + 1) * share, self.columns), columns
+        cdef Py_ssize_t length = self.recipe.length
         cdef float* panels
         cdef Rows b
         for column from shard * share <= column < end by self.width:
             columns = min(end - column, self.width)
-            if not self.centre:
+            if not self.recipe.centre:
                 self.measure_all(Block(top, bottom - top, column, columns, shard))
                 continue
-            b = rows_in(scratch, self.width, depth)
+            b = rows_in(scratch, self.width, length)
             panels = b.mass + self.width
-            prepare(self.metric, self.b + column * depth, columns, depth, self.centre, b)
-            pack(transposed(row_major(b.data, depth)), depth, columns, panels)
+            prepare(self.recipe, self.b + column * self.recipe.depth, columns, b)
+            pack(transposed(row_major(b.data, length)), length, columns, panels)
             for row from top <= row < bottom by STRIP:
                 self.estimate_all(
                     Block(row, min(bottom - row, STRIP), column, columns, shard),
-                    b, panels, panels + packed_size(depth, columns),
+                    b, panels, panels + packed_size(length, columns),
                 )
 
     cdef void measure_all(self, Block block) noexcept nogil:
@@ -136,16 +187,12 @@ cdef class Comparison(Job):
         pass
 
     cdef float between(self, Py_ssize_t i, Py_ssize_t j) noexcept nogil:
-        cdef const float* a = self.a + i * self.depth
-        cdef double distance = measure(self.metric, a, self.b + j * self.depth, self.depth)
+        cdef Py_ssize_t depth = self.recipe.depth
+        cdef const float* a = self.a + i * depth
+        cdef double distance = measure(self.recipe.metric, a, self.b + j * depth, depth)
         if not isfinite(distance):
             self.met_bad_value = True
         return distance
-
-
-cdef inline Rows rows_in(float* memory, Py_ssize_t rows, Py_ssize_t depth) noexcept nogil:
-    cdef float* terms = memory + rows * depth
-    return Rows(memory, terms, terms + rows, terms + 2 * rows)
 
 
 @cython.final
@@ -154,6 +201,9 @@ cdef class Table(Comparison):
 
     cdef float* out
     cdef Py_ssize_t pitch
+
+    def __init__(self, metric, a, b):
+        self.plan(metric, a, b, TRUSTED, True)
 
     def fill(self, a not None, b not None, float[:, :] out not None):
         """`out` is the part of a C-ordered table that belongs to these rows."""
@@ -166,17 +216,17 @@ cdef class Table(Comparison):
         self.sweep(b)
 
     cdef void measure_all(self, Block block) noexcept nogil:
-        cdef Py_ssize_t i, j, count, depth = self.depth, end = block.column + block.columns
+        cdef Py_ssize_t i, j, count, depth = self.recipe.depth, end = block.column + block.columns
         cdef vec distances
         cdef uint64_t lanes
         for j from block.column <= j < end by LANES:
             count = min(end - j, LANES)
             for i in range(block.row, block.row + block.rows):
                 distances = measure_lanes(
-                    self.metric, self.a + i * depth, self.b + j * depth, NULL, count, depth
+                    self.recipe.metric, self.a + i * depth, self.b + j * depth, NULL, count, depth
                 )
                 store_some(self.out + i * self.pitch + j, distances, count)
-                lanes = lanes_without(trusted_lanes(self.metric, distances), count)
+                lanes = lanes_without(trusted_lanes(self.recipe.metric, distances), count)
                 while lanes:
                     self.measure_one(i, j + lowest_bit(lanes))
                     lanes &= lanes - 1
@@ -189,16 +239,16 @@ cdef class Table(Comparison):
     ) noexcept nogil:
         cdef Py_ssize_t i
         products(
-            self.metric, self.prepared.data + block.row * self.depth, block.rows, panels,
-            block.columns, self.depth, self.out + block.row * self.pitch + block.column, self.pitch,
+            self.recipe, self.prepared.data + block.row * self.recipe.length, block.rows, panels,
+            block.columns, self.out + block.row * self.pitch + block.column, self.pitch,
         )
         for i in range(block.row, block.row + block.rows):
-            if self.metric == L2:  # with a constant metric, the loop has no choices to make
+            if self.recipe.metric == L2:  # with a constant metric, the loop has no choices to make
                 self.finish_row(L2, i, block, b)
-            elif self.metric == COSINE:
+            elif self.recipe.metric == COSINE:
                 self.finish_row(COSINE, i, block, b)
             else:
-                self.finish_row(self.metric, i, block, b)
+                self.finish_row(self.recipe.metric, i, block, b)
 
     cdef inline void finish_row(
         self, Metric metric, Py_ssize_t i, Block block, Rows b
@@ -213,7 +263,7 @@ cdef class Table(Comparison):
             left = min(block.columns - j, LANES)
             gap = gap_of(load_some(out + j, left), term, b.term + j)
             store_some(out + j, distance_of(metric, gap, mass, b.mass + j), left)
-            lanes = lanes_without(less(size + load(b.size + j), gap * splat(TRUSTED)), left)
+            lanes = lanes_without(less_equal(size + load(b.size + j), gap * splat(TRUSTED)), left)
             while lanes:
                 doubtful[count] = j + lowest_bit(lanes)
                 count, lanes = count + 1, lanes & (lanes - 1)
@@ -224,16 +274,16 @@ cdef class Table(Comparison):
         self, Py_ssize_t i, Block block, Rows b, const Py_ssize_t* columns, Py_ssize_t count
     ) noexcept nogil:
         """By differences: of the rows, or for the cosine of their directions, which are rounded."""
-        cdef Py_ssize_t n, depth = self.depth
-        cdef bint cosine = self.metric == COSINE
+        cdef Py_ssize_t n, depth = self.recipe.depth
+        cdef bint cosine = self.recipe.metric == COSINE and self.recipe.form == PRODUCTS
         cdef const float* a = <const float*>self.prepared.data if cosine else self.a
         cdef const float* rows = <const float*>b.data if cosine else self.b + block.column * depth
         cdef float* out = self.out + i * self.pitch + block.column
         cdef float[LANES] gaps
-        cdef Metric metric = SQUARED if cosine else self.metric
+        cdef Metric metric = SQUARED if cosine else self.recipe.metric
         store(gaps, measure_lanes(metric, a + i * depth, rows, columns, count, depth))
         for n in range(count):
-            if not cosine and gaps[n] >= 0:
+            if self.recipe.metric != COSINE and gaps[n] >= 0:
                 out[columns[n]] = gaps[n]
             elif cosine and gaps[n] * ROUNDED > self.prepared.size[i] + b.size[columns[n]] + 1e-4:
                 out[columns[n]] = min(gaps[n] / 2, 2)

@@ -7,11 +7,15 @@ Every metric follows from a gap, term(a) + term(b) - 2 product(a, b):
 
 A gap's error is a few roundings of size(a) + size(b). Moving all rows by one centre changes no gap,
 and keeps those sizes small however far the data lie from the origin.
+
+No centre is near all of several tight clusters. For such data the tile sums the differences
+themselves, which takes more operations but leaves only a relative error. The terms are then 0, the
+product is -gap / 2, and a size allows only for underflow and for the error in a direction's length.
 """
 
 from libc.math cimport INFINITY, NAN, sqrt
 
-from fastnn._kernels.gemm cimport Panels, Product, multiply, packed, product_of, row_major
+from fastnn._kernels.gemm cimport Product, multiply, packed, product_of, row_major
 from fastnn._kernels.measure cimport (
     COSINE,
     JACCARD,
@@ -29,6 +33,7 @@ from fastnn._kernels.simd cimport (
     PANEL,
     TILE_VECTORS,
     add_some,
+    at_least,
     at_most,
     ceil_div,
     choose,
@@ -44,8 +49,11 @@ from fastnn._kernels.simd cimport (
 )
 
 cdef enum:
-    MINIMA_ROWS = 4  # fewer than the product's tile has, because each minimum needs a register too
-    MINIMA_DEPTH = 256  # terms in a float32 subtotal
+    TERM_ROWS = 4  # fewer than the product's tile has, because each term needs a register too
+    TERM_DEPTH = 256  # terms in a float32 subtotal
+
+cdef enum Term:  # what a tile sums
+    MINIMUM, MAGNITUDE, SQUARE, FINE_SQUARE
 
 # A 1 that the compiler cannot see. Times this, a sum becomes a multiply-add, which AMD's processors
 # run beside the minima, where a plain sum would queue with them.
@@ -64,6 +72,16 @@ cdef void write_direction(
     cdef Py_ssize_t i
     for i in range(depth):
         out[i] = row[i] * scale - centre[i]
+
+
+cdef void write_fine_direction(const float* row, Py_ssize_t depth, float* out) noexcept nogil:
+    """row / |row| as the sum of two rows of floats."""
+    cdef double scale = 1 / sqrt(wide_sums(COSINE, row, row, depth).first)
+    cdef Py_ssize_t i
+    for i in range(depth):
+        out[i] = row[i] * scale
+    for i in range(depth):
+        out[depth + i] = row[i] * scale - out[i]
 
 
 cdef void find_centre(
@@ -87,14 +105,30 @@ cdef void find_centre(
         store_some(centre + j, best, depth - j)
 
 
+cdef bint may_underflow(const float* row, Py_ssize_t depth) noexcept nogil:
+    """False if the row is not zero and has no tiny value. Between two such rows, no difference is
+    so small that its square vanishes, so even a gap of 0 can be trusted."""
+    cdef vec value, least = splat(1), most = splat(0)
+    cdef Py_ssize_t i
+    for i from 0 <= i < depth by LANES:
+        value = absolute(load_some(row + i, depth - i))
+        least = at_most(least, choose(less(splat(0), value), value, splat(1)))
+        most = at_least(most, value)
+    return lane_bits(less(least, splat(1e-10))) != 0 or lane_bits(less(splat(0), most)) == 0
+
+
 cdef inline void prepare_row(
-    Metric metric, const float* row, Py_ssize_t depth, const float* centre, Rows target
+    Metric metric, Recipe recipe, const float* row, Rows target
 ) noexcept nogil:
     cdef double term = 0, size = 0, mass = 0
     cdef vec value, terms, sizes, masses, lowest = splat(0)
-    cdef Py_ssize_t start, i
+    cdef const float* centre = recipe.centre
+    cdef Py_ssize_t start, i, depth = recipe.depth
     if metric == COSINE:
-        write_direction(row, depth, centre, target.data)
+        if recipe.form == FINE_DIFFERENCES:
+            write_fine_direction(row, depth, target.data)
+        else:
+            write_direction(row, depth, centre, target.data)
         row = target.data
     for start from 0 <= start < depth by SUBTOTAL:
         terms = sizes = masses = splat(0)
@@ -115,93 +149,106 @@ cdef inline void prepare_row(
         size = term
     if metric == JACCARD and lane_bits(less(lowest, splat(0))):
         size = NAN
-    size += 1e-7 if metric == COSINE else 1e-25  # the lengths' errors; terms that underflow
-    target.term[0], target.mass[0] = term, mass
-    target.size[0] = size if size < 1e37 and mass < 1e37 else NAN
+    if not (size < 1e37 and mass < 1e37):
+        size = NAN
+    elif recipe.form != PRODUCTS:
+        term = size = 0
+    if metric == COSINE:
+        size += 0 if recipe.form == FINE_DIFFERENCES else 1e-7  # the lengths' errors
+    elif recipe.form == PRODUCTS or may_underflow(row, depth):
+        size += 1e-25  # terms that underflow
+    target.term[0], target.size[0], target.mass[0] = term, size, mass
 
 
-cdef void prepare(
-    Metric metric,
-    const float* source,
-    Py_ssize_t rows,
-    Py_ssize_t depth,
-    const float* centre,
-    Rows target,
-) noexcept nogil:
-    cdef Py_ssize_t i
-    for i in range(rows):
-        if metric == COSINE:
-            prepare_row(COSINE, source + i * depth, depth, centre, rows_from(target, i, depth))
-        elif metric == JACCARD:
-            prepare_row(JACCARD, source + i * depth, depth, centre, rows_from(target, i, depth))
-        elif metric == L1:
-            prepare_row(L1, source + i * depth, depth, centre, rows_from(target, i, depth))
+cdef void prepare(Recipe recipe, const float* source, Py_ssize_t rows, Rows target) noexcept nogil:
+    cdef Py_ssize_t _
+    for _ in range(rows):
+        if recipe.metric == COSINE:
+            prepare_row(COSINE, recipe, source, target)
+        elif recipe.metric == JACCARD:
+            prepare_row(JACCARD, recipe, source, target)
+        elif recipe.metric == L1:
+            prepare_row(L1, recipe, source, target)
         else:
-            prepare_row(L2, source + i * depth, depth, centre, rows_from(target, i, depth))
+            prepare_row(L2, recipe, source, target)
+        source, target = source + recipe.depth, rows_from(target, 1, recipe.length)
 
 
-cdef inline void minima_tile(
-    const Product* block, Py_ssize_t row, Py_ssize_t column, Py_ssize_t first, int vectors
+cdef inline void term_tile(
+    Term term, const Product* block, Py_ssize_t row, Py_ssize_t column, Py_ssize_t first, int width
 ) noexcept nogil:
-    """The product's register tile with min in place of *, over one block of the depth."""
-    cdef vec sums[MINIMA_ROWS][TILE_VECTORS]
-    cdef vec values[TILE_VECTORS]
-    cdef vec unit = splat(one if LANES > 4 else 1)
-    cdef const float* a[MINIMA_ROWS]
-    cdef Panels panels = block.b
-    cdef const float* b = panels.data + column // PANEL * panels.panel_step + column % PANEL
+    """A register tile of `width` vectors, with another term for a * b, over one subtotal."""
+    cdef vec sums[TERM_ROWS][TILE_VECTORS]
+    cdef vec left, right, rest, unit = splat(one if LANES > 4 else 1)
+    cdef const float* a[TERM_ROWS]
+    cdef Py_ssize_t k, depth = block.depth, step = block.b.row_step
+    cdef const float* b = block.b.data + column // PANEL * block.b.panel_step + column % PANEL
     cdef float* out
-    cdef Py_ssize_t k, left
     cdef int i, j
-    for i in range(MINIMA_ROWS):
-        a[i] = block.a.data + min(row + i, block.rows - 1) * block.depth
-        for j in range(vectors):
+    for i in range(TERM_ROWS):
+        a[i] = block.a.data + min(row + i, block.rows - 1) * block.a.rows.step
+        for j in range(width):
             sums[i][j] = splat(0)
-    for k in range(first, min(first + MINIMA_DEPTH, block.depth)):
-        for j in range(vectors):
-            values[j] = load(b + k * panels.row_step + j * LANES)
-        for i in range(MINIMA_ROWS):
-            for j in range(vectors):
-                sums[i][j] = sums[i][j] + at_most(values[j], splat(a[i][k])) * unit
-    for i in range(MINIMA_ROWS):
-        if row + i < block.rows:
-            for j in range(vectors):
-                out = block.c.data + (row + i) * block.c.rows.step + column + j * LANES
-                left = block.columns - column - j * LANES
-                if first:
-                    add_some(out, sums[i][j], left)
+    for k in range(first, min(first + TERM_DEPTH, depth)):
+        for i in range(TERM_ROWS):
+            for j in range(width):
+                left, right = splat(a[i][k]), load(b + k * step + j * LANES)
+                if term == MINIMUM:
+                    sums[i][j] = sums[i][j] + at_most(right, left) * unit
+                elif term == MAGNITUDE:
+                    sums[i][j] = sums[i][j] + absolute(left - right) * unit
+                elif term == SQUARE:
+                    sums[i][j] = sums[i][j] + (left - right) * (left - right)
                 else:
-                    store_some(out, sums[i][j], left)
+                    rest = splat(a[i][depth + k]) - load(b + (depth + k) * step + j * LANES)
+                    rest = (left - right) + rest * unit
+                    sums[i][j] = sums[i][j] + rest * rest
+    for i in range(TERM_ROWS):
+        if row + i < block.rows:
+            for j in range(width):
+                out = block.c.data + (row + i) * block.c.rows.step + column + j * LANES
+                if term != MINIMUM:
+                    sums[i][j] = sums[i][j] * splat(-0.5)
+                if first:
+                    add_some(out, sums[i][j], block.columns - column - j * LANES)
+                else:
+                    store_some(out, sums[i][j], block.columns - column - j * LANES)
 
 
-cdef void sum_minima(const Product* block) noexcept nogil:
+cdef inline void sweep_terms(Term term, Product block) noexcept nogil:
     cdef Py_ssize_t first, row, vectors, column = 0
     while column < block.columns:
         vectors = TILE_VECTORS if ceil_div(block.columns - column, LANES) >= TILE_VECTORS else 1
-        for first from 0 <= first < block.depth by MINIMA_DEPTH:
-            for row from 0 <= row < block.rows by MINIMA_ROWS:
+        for first from 0 <= first < block.depth by TERM_DEPTH:
+            for row from 0 <= row < block.rows by TERM_ROWS:
                 if vectors == 1:
-                    minima_tile(block, row, column, first, 1)
+                    term_tile(term, &block, row, column, first, 1)
                 else:
-                    minima_tile(block, row, column, first, TILE_VECTORS)
+                    term_tile(term, &block, row, column, first, TILE_VECTORS)
         column += vectors * LANES
 
 
 cdef void products(
-    Metric metric,
+    Recipe recipe,
     const float* a,
     Py_ssize_t rows,
     const float* b,
     Py_ssize_t columns,
-    Py_ssize_t depth,
     float* out,
     Py_ssize_t pitch,
 ) noexcept nogil:
-    """Of prepared rows `a` (rows, depth) with prepared and packed rows `b`."""
+    """Of prepared rows `a` with prepared and packed rows `b`."""
     cdef Product block = product_of(
-        rows, columns, depth, row_major(a, depth), packed(b, depth, columns), row_major(out, pitch)
+        rows, columns, recipe.depth, row_major(a, recipe.length), packed(b, recipe.length, columns),
+        row_major(out, pitch),
     )
-    if by_minima(metric):
-        sum_minima(&block)
+    if recipe.form == FINE_DIFFERENCES:
+        sweep_terms(FINE_SQUARE, block)
+    elif recipe.form == DIFFERENCES and by_minima(recipe.metric):
+        sweep_terms(MAGNITUDE, block)
+    elif recipe.form == DIFFERENCES:
+        sweep_terms(SQUARE, block)
+    elif by_minima(recipe.metric):
+        sweep_terms(MINIMUM, block)
     else:
         multiply(&block)

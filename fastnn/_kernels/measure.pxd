@@ -12,7 +12,9 @@ from fastnn._kernels.simd cimport (
     LANES,
     at_least,
     at_most,
+    bits_of,
     first_lane,
+    from_bits,
     lane_bits,
     lane_sum,
     less_equal,
@@ -47,7 +49,7 @@ cdef inline bint by_minima(Metric metric) noexcept nogil:
 
 
 cdef inline vec absolute(vec value) noexcept nogil:
-    return at_least(value, -value)
+    return from_bits(bits_of(value) & 0x7FFFFFFFU)
 
 
 cdef inline void add_terms(Metric metric, vec a, vec b, vec* sums) noexcept nogil:

@@ -5,12 +5,12 @@ import numpy as np
 
 cimport cython
 cimport numpy as cnp
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, sqrt
 from libc.stdint cimport uint64_t
 from libc.string cimport memmove
 
 from fastnn._kernels.compare cimport STRIP, Block, Comparison
-from fastnn._kernels.estimate cimport Rows, distance_of, gap_of, products, rows_from
+from fastnn._kernels.estimate cimport PRODUCTS, Rows, distance_of, gap_of, products, rows_from
 from fastnn._kernels.measure cimport (
     COSINE,
     JACCARD,
@@ -50,11 +50,15 @@ from fastnn._kernels.simd cimport (
     vec,
 )
 
+from fastnn._kernels.compare import scattered
+
 cnp.import_array()
 
 cdef enum:
     GROUP = 1024  # most queries in a work item
     SMALL_SORT = 12
+    TRUSTED = 1024  # products rule rows out while gaps exceed their rows' size over this
+    SCOUTS = 32  # rows in a sample of the database, for each neighbour
 
 
 @cython.final
@@ -66,13 +70,30 @@ cdef class Search(Comparison):
     cdef Py_ssize_t k, first  # the index of the first row of the part in hand
     cdef float slack  # bounds a gap's error, as a share of its rows' size
 
-    def start(self, queries not None, Py_ssize_t k, Py_ssize_t database_rows):
+    def __init__(self, metric, queries, database):
+        self.plan(metric, queries, database, TRUSTED, False)
+        cdef Py_ssize_t depth = self.recipe.depth
+        self.slack = (min(depth, 512) + depth / 128.0 + 32) * 2.0 ** -23
+
+    def scouts(self, database, Py_ssize_t k, Py_ssize_t most_floats):
+        """A sample that is worth searching first for a `reach`, or None. The rows of a far, tight
+        cluster all but tie, so each is measured until nearer ones are known."""
+        if self.recipe.form == PRODUCTS:
+            return None
+        if SCOUTS * k > min(len(database) // 8, most_floats // self.recipe.depth):
+            return None
+        return scattered(database, SCOUTS * k)
+
+    def start(
+        self, queries not None, Py_ssize_t k, Py_ssize_t database_rows, const float[:] reach=None
+    ):
+        """`reach` gives each query a distance within which `k` rows are known to lie."""
         cdef Py_ssize_t i, shard, threads = thread_count()
         self.set_a(queries)
-        self.k, self.slack = k, (min(self.depth, 512) + self.depth / 128.0 + 32) * 2.0 ** -23
+        self.k, self.met_bad_value = k, False
         # Each group prepares the database anew, and each shard fills shortlists of its own. From
         # this many queries on, one more group is cheaper than one more shard.
-        cdef Py_ssize_t enough = min(STRIP + database_rows * self.depth // (256 * k), 256)
+        cdef Py_ssize_t enough = min(STRIP + database_rows * self.recipe.depth // (256 * k), 256)
         self.groups = round_up(ceil_div(self.rows, GROUP), threads)
         self.groups = min(self.groups, ceil_div(self.rows, enough))
         self.shards = min(ceil_div(threads, self.groups), ceil_div(database_rows, 4 * k + PANEL))
@@ -83,6 +104,8 @@ cdef class Search(Comparison):
         for i in range(self.rows):
             for shard in range(self.shards):
                 self.list_of(shard, i)[0] = Shortlist(keys, 0, INFINITY)
+                if reach is not None:
+                    self.list_of(shard, i).reach = reach[i]
                 keys += 2 * k
 
     def scan(self, part not None, Py_ssize_t first):
@@ -111,7 +134,7 @@ cdef class Search(Comparison):
             lanes &= lanes - 1
 
     cdef void measure_all(self, Block block) noexcept nogil:
-        cdef Py_ssize_t i, j, count, depth = self.depth, end = block.column + block.columns
+        cdef Py_ssize_t i, j, count, depth = self.recipe.depth, end = block.column + block.columns
         cdef Shortlist* nearest
         cdef vec rough, error
         cdef uint64_t lanes
@@ -120,9 +143,9 @@ cdef class Search(Comparison):
             for i in range(block.row, block.row + block.rows):
                 nearest = self.list_of(block.shard, i)
                 rough = measure_lanes(
-                    self.metric, self.a + i * depth, self.b + j * depth, NULL, count, depth
+                    self.recipe.metric, self.a + i * depth, self.b + j * depth, NULL, count, depth
                 )
-                error = splat(self.slack) * (splat(1) if self.metric == COSINE else rough)
+                error = splat(self.slack) * (splat(1) if self.recipe.metric == COSINE else rough)
                 if nearest.reach == INFINITY and self.k < count:
                     nearest.reach = kth_least(lesser(rough + error, splat(INFINITY), count), self.k)
                 lanes = lanes_without(less(splat(nearest.reach), rough - error), count)
@@ -134,20 +157,30 @@ cdef class Search(Comparison):
     ) noexcept nogil:
         cdef Py_ssize_t i
         products(
-            self.metric, self.prepared.data + block.row * self.depth, block.rows, panels,
-            block.columns, self.depth, scratch, self.width,
+            self.recipe, self.prepared.data + block.row * self.recipe.length, block.rows, panels,
+            block.columns, scratch, self.width,
         )
         for i in range(block.rows):
-            if self.metric == JACCARD:
+            if self.recipe.metric == JACCARD:
                 self.sift_row(JACCARD, block.row + i, block, b, scratch + i * self.width)
             else:
                 self.sift_row(SQUARED, block.row + i, block, b, scratch + i * self.width)
 
+    cdef inline float widened(self, float distance) noexcept nogil:
+        """Allows for the errors that do not scale with the rows' size: the sums' relative ones,
+        which for a cosine are relative to 1, and the rounding of directions."""
+        if self.recipe.metric == COSINE and self.recipe.form != PRODUCTS:
+            distance = (sqrt(distance) + 4e-7) ** 2 * (1 + 20 * self.slack)
+        return distance * (1 + self.slack) + <float>1e-37
+
     cdef inline vec bar(self, const Shortlist* nearest) noexcept nogil:
         """What a row must get under: a gap, but for Jaccard a distance."""
-        if self.metric == L2:
-            return splat(nearest.reach * nearest.reach)
-        return splat(2 * nearest.reach if self.metric == COSINE else nearest.reach)
+        if nearest.reach < 0:
+            return splat(-INFINITY)
+        cdef float reach = self.widened(nearest.reach)
+        if self.recipe.metric == L2:
+            return splat(reach * reach)
+        return splat(2 * reach if self.recipe.metric == COSINE else reach)
 
     cdef inline void sift_row(
         self, Metric scale, Py_ssize_t i, Block block, Rows b, const float* row
@@ -177,9 +210,9 @@ cdef class Search(Comparison):
         cdef Py_ssize_t j
         for j from 0 <= j < columns by LANES:
             most = gap_of(load(row + j), term, b.term + j) + splat(self.slack) * load(b.size + j)
-            most = distance_of(self.metric, most, splat(a.mass[0]), b.mass + j)
-            best = lesser(most * splat(1 + self.slack), best, columns - j)
-        return kth_least(best, self.k)
+            most = distance_of(self.recipe.metric, most, splat(a.mass[0]), b.mass + j)
+            best = lesser(most, best, columns - j)
+        return self.widened(kth_least(best, self.k))
 
 
 cdef inline vec lesser(vec new, vec old, Py_ssize_t left) noexcept nogil:

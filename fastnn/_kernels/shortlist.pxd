@@ -10,7 +10,7 @@ ctypedef uint64_t Key
 cdef struct Shortlist:
     Key* keys  # (2k,)
     Py_ssize_t count
-    float reach  # k rows are known to lie within this distance
+    float reach  # k rows are known to lie within this distance; below 0 once no row can enter
 
 
 cdef inline Key key_of(float distance, Py_ssize_t index) noexcept nogil:
@@ -60,6 +60,7 @@ cdef inline void select(Key* keys, Py_ssize_t count, Py_ssize_t k) noexcept nogi
 cdef inline void enlist(
     Shortlist* nearest, Py_ssize_t k, float distance, Py_ssize_t index
 ) noexcept nogil:
+    """Rows must come in the order of their indices."""
     if distance > nearest.reach:
         return
     nearest.keys[nearest.count] = key_of(distance, index)
@@ -67,3 +68,5 @@ cdef inline void enlist(
     if nearest.count == 2 * k:
         select(nearest.keys, 2 * k, k)
         nearest.count, nearest.reach = k, min(distance_in(nearest.keys[k - 1]), nearest.reach)
+        if distance_in(nearest.keys[k - 1]) == 0:  # later rows would lose the tie
+            nearest.reach = -1

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fastnn._kernels.gibbs import Kind, Machine, Model, to_panels
+from fastnn._kernels.gibbs import Kind, Machine, Model
+from fastnn._kernels.panels import to_panels
 from fastnn._seeding import new_key
 from fastnn._types import AnyArray, Array, Doubles, Indices
 from fastnn._units import HIDDEN, VISIBLE

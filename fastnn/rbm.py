@@ -11,7 +11,8 @@ import numpy as np
 
 from fastnn import _energy
 from fastnn._arrays import as_floats, check_samples
-from fastnn._kernels.gibbs import Kind, Machine, Model, from_panels, to_panels
+from fastnn._kernels.gibbs import Kind, Machine, Model
+from fastnn._kernels.panels import from_panels, to_panels
 from fastnn._options import Checked, choice, flag, whole
 from fastnn._ranks import Ranks
 from fastnn._samples import as_samples, check_sample_size

@@ -3,7 +3,7 @@ from libc.stdint cimport uint64_t
 from fastnn._kernels.parallel cimport Job
 
 
-cpdef enum Kind:
+cdef enum UnitKind:  # `Kind` in Python
     BINARY
     GAUSSIAN
     RECTIFIED
@@ -17,7 +17,7 @@ cdef enum:  # what `Machine.work` does; a subclass numbers on from the last
     LOADING, FINDING_TERMS, STEPPING, OWN_PHASES
 
 cdef struct Layer:
-    Kind kind
+    UnitKind kind
     Py_ssize_t units, pitch
     float* bias  # (pitch,)
     float dropout
@@ -73,7 +73,7 @@ cdef class Machine(Job):
     cdef float* terms  # of a step down, (words, strips, rows, STRIP); or NULL
 
     cdef float* zeros(self, Py_ssize_t size) except NULL
-    cdef Layer new_layer(self, Kind kind, bias) except *
+    cdef Layer new_layer(self, UnitKind kind, bias) except *
     cdef States new_states(self, const Layer* layer, Py_ssize_t batches=*) except *
     cdef int reserve_scratch(self, Py_ssize_t size) except -1
     cdef int keep_to_own_panels(self) except -1

@@ -1,7 +1,7 @@
 from enum import IntEnum
 from typing import NamedTuple, overload
 
-from fastnn._types import Array, Doubles, Shape
+from fastnn._types import Array, Doubles
 
 class Kind(IntEnum):
     BINARY = ...
@@ -14,9 +14,6 @@ class Model(NamedTuple):
     hidden_bias: Array
     visible: Kind
     hidden: Kind
-
-def to_panels(weight: Array) -> Array: ...
-def from_panels(panels: Array, shape: Shape) -> Array: ...
 
 class Machine:
     def __init__(self, model: Model, capacity: int) -> None: ...

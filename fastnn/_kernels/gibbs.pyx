@@ -1,8 +1,7 @@
 """Gibbs sampling in a restricted Boltzmann machine: one layer's states from the other's.
 
-The weights exist once, in panels of hidden units. Going down, each block is transposed into L1 as
-it is needed. Binary states are also kept as bits, and their product is a sum of the rows of weights
-whose bit is set. Bias, activation and sampling follow while a block of the product is in cache.
+The weights lie in panels (panels.pyx), and binary states are also kept as bits. Bias, activation
+and sampling follow while a block of the product is in cache.
 
 Going up, and in an update, a thread keeps to its own panels. Going down it would need a part of
 every panel, fresh from the other cores' caches, which for few rows costs more than the product. So
@@ -11,6 +10,7 @@ afterwards. The sums have the same order either way.
 """
 
 from collections import namedtuple
+from enum import IntEnum
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from fastnn._kernels.gemm cimport (
     row_major,
 )
 from fastnn._kernels.memory cimport data_of, empty, floats
+from fastnn._kernels.panels cimport STRIP, WORD, panels_shape, sum_rows, transpose_block
 from fastnn._kernels.parallel cimport Job, threads_for
 from fastnn._kernels.random cimport normal_pair, subkey, uniform
 from fastnn._kernels.simd cimport (
@@ -46,21 +47,16 @@ from fastnn._kernels.simd cimport (
     less_equal,
     load,
     load_some,
-    lowest_bit,
     mask,
     round_up,
     splat,
     square_root,
     store,
-    transpose,
     vec,
 )
 from fastnn._kernels.vmath cimport exponential, logarithm, sigmoid
 
 cdef enum:
-    WORD = 64  # units whose bits share a word
-    STRIP_VECTORS = 8  # sums in flight, which hide the latency of an addition
-    STRIP = STRIP_VECTORS * LANES  # a WORD of rows this wide fits L1
     MOST_ROWS = 128  # in a work item
     LEAST_ROWS = 12
     FEW_ROWS = 40  # whose terms are clearly smaller than the weights
@@ -71,90 +67,13 @@ cdef struct Patch:
     Py_ssize_t top, bottom, first, end
     float* sums  # (rows, STRIP)
 
+Kind = IntEnum(
+    "Kind", {"BINARY": BINARY, "GAUSSIAN": GAUSSIAN, "RECTIFIED": RECTIFIED}, module=__name__
+)
 Model = namedtuple("Model", "panels visible_bias hidden_bias visible hidden")  # the last are Kinds
 
 
-cdef tuple panels_shape(Py_ssize_t visible, Py_ssize_t hidden):
-    return round_up(hidden, STRIP) // PANEL, round_up(visible, LANES), PANEL
-
-
-def to_panels(weight):
-    """A copy of `weight` (visible, hidden), laid out for a `Machine`."""
-    panels = empty(panels_shape(weight.shape[0], weight.shape[1]))
-    panels.fill(0)
-    for panel, columns in _matching(panels, weight):
-        panel[...] = columns
-    return panels
-
-
-def from_panels(panels, shape):
-    weight = empty(shape)
-    for panel, columns in _matching(panels, weight):
-        columns[...] = panel
-    return weight
-
-
-def _matching(panels, weight):
-    for first in range(0, weight.shape[1], PANEL):
-        columns = weight[:, first:first + PANEL]
-        yield panels[first // PANEL, :len(weight), :columns.shape[1]], columns
-
-
-cdef inline void sum_rows_of(
-    const uint64_t* words, Py_ssize_t rows, Panels weights, float* out, bint add, int vectors
-) noexcept nogil:
-    cdef vec sums[STRIP_VECTORS]
-    cdef const float* chosen
-    cdef uint64_t bits
-    cdef Py_ssize_t row
-    cdef int j
-    for row in range(rows):
-        for j in range(vectors):
-            sums[j] = splat(0)
-        bits = words[row]
-        while bits:
-            chosen = weights.data + lowest_bit(bits) * PANEL
-            bits &= bits - 1
-            for j in range(vectors):
-                sums[j] = sums[j] + load(
-                    chosen + j // TILE_VECTORS * weights.panel_step + j % TILE_VECTORS * LANES
-                )
-        for j in range(vectors):
-            store(out + j * LANES, sums[j] + load(out + j * LANES) if add else sums[j])
-        out += STRIP
-
-
-cdef void sum_rows(
-    const uint64_t* words, Py_ssize_t rows, Panels weights, Py_ssize_t columns, float* out, bint add
-) noexcept nogil:
-    """out (rows, STRIP) = the bits of `words` (rows, WORD) @ weights, or += if `add`."""
-    if columns > STRIP // 2:
-        sum_rows_of(words, rows, weights, out, add, STRIP_VECTORS)
-    elif columns > LANES:
-        sum_rows_of(words, rows, weights, out, add, STRIP_VECTORS // 2)
-    else:
-        sum_rows_of(words, rows, weights, out, add, 1)
-
-
-cdef void transpose_block(
-    Panels weights, Py_ssize_t hidden, Py_ssize_t depth, Py_ssize_t columns, float* target
-) noexcept nogil:
-    """Writes panels of WORD rows: `columns` visible units' weights, from unit `hidden` on."""
-    cdef vec square[LANES]
-    cdef const float* source
-    cdef Py_ssize_t j, k
-    cdef int i
-    for j from 0 <= j < columns by LANES:
-        for k from 0 <= k < depth by LANES:
-            source = weights.data + (hidden + k) // PANEL * weights.panel_step + j * PANEL
-            for i in range(LANES):
-                square[i] = load(source + i * PANEL + k % PANEL)
-            transpose(square)
-            for i in range(LANES):
-                store(target + (j // PANEL * WORD + k + i) * PANEL + j % PANEL, square[i])
-
-
-cdef inline vec log_normaliser(Kind kind, vec activation) noexcept nogil:
+cdef inline vec log_normaliser(UnitKind kind, vec activation) noexcept nogil:
     """The log of exp(activation * state), summed over a unit's states; up to a constant."""
     if kind == GAUSSIAN:
         return activation * activation * splat(0.5)
@@ -182,7 +101,9 @@ cdef inline void store_bits(
     memcpy(word + unit % WORD // 8, &bits, PANEL // 8)
 
 
-cdef inline void activate(HalfStep step, Kind kind, Patch patch, float* measures) noexcept nogil:
+cdef inline void activate(
+    HalfStep step, UnitKind kind, Patch patch, float* measures
+) noexcept nogil:
     """Turns the sums into activations, and those of binary units on into probabilities. A pass of
     its own lets the processor overlap many sigmoids."""
     cdef Py_ssize_t row, unit
@@ -205,7 +126,7 @@ cdef inline void activate(HalfStep step, Kind kind, Patch patch, float* measures
 
 
 cdef inline void respond(
-    Machine machine, const Layer* layer, Kind kind, Patch patch, float* measures
+    Machine machine, const Layer* layer, UnitKind kind, Patch patch, float* measures
 ) noexcept nogil:
     """Turns what `activate` left into means and draws."""
     cdef HalfStep step = machine.step
@@ -277,7 +198,7 @@ cdef class Machine(Job):
         self.arrays.append(array)
         return data_of(array)
 
-    cdef Layer new_layer(self, Kind kind, bias) except *:
+    cdef Layer new_layer(self, UnitKind kind, bias) except *:
         cdef Py_ssize_t units = len(bias), pitch = pitch_for(units)
         cdef Layer layer = Layer(kind, units, pitch, self.zeros(pitch), 0, 0)
         memcpy(layer.bias, floats(bias, units), units * sizeof(float))

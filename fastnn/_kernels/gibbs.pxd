@@ -13,7 +13,7 @@ cdef enum Measure:  # what a half step sums over each row's units
     SQUARED_ERROR  # of the means, from `reference`
     LOG_NORMALISER  # at the activation, less that at `earlier` times the activation
 
-cdef enum:  # what `Machine.work` does; a subclass numbers on from the last
+cdef enum:  # what `Machine.do_item` does; a subclass numbers on from the last
     LOADING, FINDING_TERMS, STEPPING, OWN_PHASES
 
 cdef struct Layer:
@@ -63,6 +63,7 @@ cdef class Machine(Job):
     cdef list arrays  # keeps the memory
 
     cdef int phase, threads
+    cdef Py_ssize_t items, runs  # of the phase; a thread takes a run of items at a time
     cdef float* scratch
     cdef Py_ssize_t scratch_size
     cdef double unchecked_cycles  # since the last look for Ctrl-C
@@ -78,6 +79,7 @@ cdef class Machine(Job):
     cdef int reserve_scratch(self, Py_ssize_t size) except -1
     cdef int keep_to_own_panels(self) except -1
     cdef void launch(self, int phase, Py_ssize_t items) noexcept nogil
+    cdef void do_item(self, Py_ssize_t item, float* scratch) noexcept nogil
     cdef Py_ssize_t blocks_for(self, Py_ssize_t strips, Py_ssize_t rows) noexcept nogil
     cdef HalfStep plain_step(self, bint up, const States* source, States* target) noexcept nogil
     cdef int take(self, HalfStep step) except -1 nogil

@@ -224,10 +224,18 @@ cdef class Machine(Job):
         return 0
 
     cdef void launch(self, int phase, Py_ssize_t items) noexcept nogil:
-        self.phase = phase
-        self.share(items, self.threads if items > 1 else 1, self.scratch, self.scratch_size)
+        """Threads that keep to their own panels do not help each other: moving a panel between
+        caches would cost more than the wait."""
+        self.phase, self.items = phase, items
+        self.runs = min(items, self.threads) if self.terms else items
+        self.share(self.runs, self.threads if items > 1 else 1, self.scratch, self.scratch_size)
 
-    cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
+    cdef void work(self, Py_ssize_t run, float* scratch) noexcept nogil:
+        cdef Py_ssize_t item
+        for item in range(self.items * run // self.runs, self.items * (run + 1) // self.runs):
+            self.do_item(item, scratch)
+
+    cdef void do_item(self, Py_ssize_t item, float* scratch) noexcept nogil:
         if self.phase == LOADING:
             self.load_row(item)
         elif self.phase == FINDING_TERMS:

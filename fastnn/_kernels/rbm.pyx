@@ -254,9 +254,9 @@ cdef class Trainer(Machine):
             error += self.measured(row)
         return error
 
-    cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
+    cdef void do_item(self, Py_ssize_t item, float* scratch) noexcept nogil:
         if self.phase < OWN_PHASES:
-            Machine.work(self, item, scratch)
+            Machine.do_item(self, item, scratch)
             return
         cdef Block block = self.block_of(item)
         if self.phase == FINDING_GRADIENTS:

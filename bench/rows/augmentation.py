@@ -80,7 +80,7 @@ def with_torchvision(count, side, crop, heavy):
     return lambda: [plain(x[: count // 2]), flipping(x[count // 2 :])]
 
 
-def row(name, title, count, side, crop, heavy, must, goal):
+def row(name, title, count, side, crop, heavy, must=None, goal=None):
     libraries = {
         library: partial(work, f, count, side, crop, heavy) for library, f in SIDES.items()
     }
@@ -99,4 +99,5 @@ ROWS = [
     row("A1", "Crop, flip, normalise", 64, 256, 224, False, 3, 5),
     row("A2", HEAVY, 64, 256, 224, True, 4, 8),
     row("A3", HEAVY, 256, 40, 32, True, 8, 20),
+    row("A4", HEAVY, 37, 131, 101, True),
 ]

@@ -8,12 +8,13 @@ import fastnn as nn
 from bench.row import Row, Work
 from fastnn.distance import knn, pairwise
 
-LENGTH, K, MARGIN = 128, 10, 0.2
+LENGTH, MARGIN = 128, 0.2
+SEARCH_PEERS = ("PyTorch", "scikit-learn", "FAISS")
 SCIPY_NAMES = {"l2": "euclidean", "l1": "cityblock", "cosine": "cosine", "jaccard": "braycurtis"}
 
 
-def vectors(rows, columns, metric="l2"):
-    x = np.random.default_rng(0).standard_normal((rows + columns, LENGTH), np.float32)
+def vectors(rows, columns, metric="l2", length=LENGTH):
+    x = np.random.default_rng(0).standard_normal((rows + columns, length), np.float32)
     return np.split(np.abs(x) if metric == "jaccard" else x, [rows])
 
 
@@ -82,11 +83,11 @@ def table_scipy(a, b, metric):
     return run
 
 
-def search_fastnn(queries, database):
-    return lambda: knn(queries, database, K)[0]
+def search_fastnn(queries, database, k):
+    return lambda: knn(queries, database, k)[0]
 
 
-def search_torch(queries, database):
+def search_torch(queries, database, k):
     """With the database's norms known beforehand, as an index would have them."""
     import torch
 
@@ -94,24 +95,24 @@ def search_torch(queries, database):
     norms = database.square().sum(1)
 
     def nearest(chunk):
-        gaps = torch.addmm(norms, chunk, database.T, alpha=-2).topk(K, largest=False).values
+        gaps = torch.addmm(norms, chunk, database.T, alpha=-2).topk(k, largest=False).values
         return (gaps + chunk.square().sum(1, keepdim=True)).sqrt()
 
     return lambda: torch.cat([nearest(chunk) for chunk in queries.split(256)])
 
 
-def search_faiss(queries, database):
+def search_faiss(queries, database, k):
     import faiss
 
-    index = faiss.IndexFlatL2(LENGTH)
+    index = faiss.IndexFlatL2(database.shape[1])
     index.add(database)
-    return lambda: np.sqrt(index.search(queries, K)[0])
+    return lambda: np.sqrt(index.search(queries, k)[0])
 
 
-def search_sklearn(queries, database):
+def search_sklearn(queries, database, k):
     from sklearn.neighbors import NearestNeighbors
 
-    index = NearestNeighbors(n_neighbors=K, algorithm="brute").fit(database)
+    index = NearestNeighbors(n_neighbors=k, algorithm="brute").fit(database)
     return lambda: index.kneighbors(queries)[0]
 
 
@@ -137,21 +138,25 @@ def triplets_pml(samples):
     return work(lambda: torch.autograd.grad(loss(x, y, miner(x, y)), x)[0])
 
 
-def table_row(name, title, metric, peers, must=None, goal=None):
+def table_row(name, title, metric, peers, must=None, goal=None, shape=(2000, 10_000, LENGTH)):
+    rows, columns, length = shape
+
     def side(library):
-        return lambda: work(TABLES[library](*vectors(2000, 10_000, metric), metric))
+        return lambda: work(TABLES[library](*vectors(rows, columns, metric, length), metric))
 
     libraries = {library: side(library) for library in ("fastnn", *peers)}
-    title = f"Pairwise {title}, 2,000 x 10,000 x {LENGTH}"
-    return Row(name, title, libraries, must, goal, flops=2 * 2000 * 10_000 * LENGTH)
+    title = f"Pairwise {title}, {rows:,} x {columns:,} x {length}"
+    return Row(name, title, libraries, must, goal, flops=2 * rows * columns * length)
 
 
-def search_row(name, title, queries, **targets):
-    def side(search):
-        return lambda: work(search(*vectors(queries, 50_000)))
+def search_row(name, title, queries, peers=SEARCH_PEERS, k=10, shape=(50_000, LENGTH), **targets):
+    rows, length = shape
 
-    libraries = {library: side(search) for library, search in SEARCHES.items()}
-    return Row(name, f"{K} nearest of 50,000 x {LENGTH}, {title}", libraries, **targets)
+    def side(library):
+        return lambda: work(SEARCHES[library](*vectors(queries, rows, length=length), k))
+
+    libraries = {library: side(library) for library in ("fastnn", *peers)}
+    return Row(name, f"{k} nearest of {rows:,} x {length}, {title}", libraries, **targets)
 
 
 TABLES = {
@@ -183,5 +188,15 @@ ROWS = [
             "pytorch-metric-learning": partial(triplets_pml, 256),
         },
         tolerance=0.01,  # a triplet at the edge of the band may fall on either side
+    ),
+    table_row("D8", "L2", "l2", ("PyTorch", "NumPy"), shape=(1237, 4099, 75)),
+    search_row(
+        "D9",
+        "613 queries",
+        613,
+        ("PyTorch", "FAISS"),
+        23,
+        (20_011, 45),
+        flops=2 * 613 * 20_011 * 45,
     ),
 ]

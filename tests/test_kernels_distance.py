@@ -121,18 +121,29 @@ def test_odd_rows_among_tight_clusters(metric):
 
 
 @every_metric
-@pytest.mark.parametrize("length", [1100, 70_000])
-def test_long_vectors(metric, length):
-    a, b = np.split(np.abs(vectors("random", 18, length)), 2)
+@pytest.mark.parametrize(("rows", "length"), [(9, 1100), (40, 1100), (9, 70_000)])
+def test_long_vectors(metric, rows, length):
+    a, b = np.split(np.abs(vectors("random", 2 * rows, length)), 2)
     want = reference(a, b, metric)
     assert_close(pairwise(a, b, metric), want, metric)
     assert_close(knn(a, b, 2, metric)[0], np.sort(want)[:, :2], metric)
 
 
 @every_metric
-@pytest.mark.parametrize("rows", [1, 9, 300])
-def test_threads_change_no_bit(metric, rows):
-    a, b = np.split(vectors("clustered", rows + 1500, 20, metric), [rows])
+@pytest.mark.parametrize(("rows", "columns"), [(3001, 5), (3001, 13), (301, 299)])
+@pytest.mark.parametrize("length", [2, 33])
+@pytest.mark.parametrize("kind", ["random", "clustered"])
+def test_narrow_tables_and_short_vectors(metric, rows, columns, length, kind):
+    a, b = np.split(vectors(kind, rows + columns, length, metric), [rows])
+    want = reference(a, b, metric)
+    assert_close(pairwise(a, b, metric), want, metric)
+    assert_close(knn(a, b, 2, metric)[0], np.sort(want)[:, :2], metric)
+
+
+@every_metric
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1500), (9, 1500), (300, 1500), (100, 5)])
+def test_threads_change_no_bit(metric, rows, columns):
+    a, b = np.split(vectors("clustered", rows + columns, 20, metric), [rows])
     results = []
     for threads in (1, 2, 3, 7):
         nn.set_num_threads(threads)

@@ -21,7 +21,7 @@ cdef class Comparison(Job):
     cdef ndarray centre_array, prepared_array, a_array
     cdef readonly bint met_bad_value
 
-    cdef int plan(self, metric, a, b, float trusted, bint fine) except -1
+    cdef int plan(self, metric, a, b, float trusted, bint table) except -1
     cdef int set_a(self, a) except -1
     cdef int sweep(self, b) except -1
     cdef void measure_all(self, Block block) noexcept nogil

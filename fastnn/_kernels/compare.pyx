@@ -11,7 +11,6 @@ import numpy as np
 cimport cython
 from libc.math cimport isfinite
 from libc.stdint cimport uint64_t
-from numpy cimport ndarray
 
 from fastnn._kernels.estimate cimport (
     DIFFERENCES,
@@ -60,8 +59,9 @@ from fastnn._kernels.simd cimport (
 
 cdef enum:
     BLOCK_FLOATS = 1 << 16  # of `b` in a block, which stay in L2
-    FEW = 6  # so few rows of `a` do not repay the preparing of `b`
-    LITTLE = 1 << 16  # nor do so few terms in all
+    FEW = 6  # preparing a row costs about as much as measuring so many pairs
+    LITTLE = 1 << 16  # so few terms in all do not repay any preparing
+    SHORT = 4  # rows whose products often cancel, and whose differences cost next to nothing
     DEEPEST = 1 << 16  # longer rows would need too much scratch
     SAMPLE = 16  # rows that the centre and the form are chosen from
     MUCH = 1 << 22  # terms that repay choosing the form
@@ -80,8 +80,9 @@ def scattered(matrix, Py_ssize_t count):
     return np.array(matrix[np.arange(min(count, rows)) * step % rows], np.float32, order="C")
 
 
-cdef bint often_cancels(Recipe recipe, ndarray a, ndarray b, float trusted) except -1:
-    """Whether the gaps between two samples are often under their rows' size over `trusted`."""
+cdef bint often_cancels(Recipe recipe, a, b, float trusted) except -1:
+    """Whether the gaps between samples of both are often under their rows' size over `trusted`."""
+    a, b = scattered(a, SAMPLE), scattered(b, SAMPLE)
     cdef Py_ssize_t i, j, count = 0, rows = len(a), columns = len(b), depth = recipe.depth
     memory = empty(((rows + columns) * (depth + 3),))
     cdef Rows left = rows_in(data_of(memory), rows + columns, depth)
@@ -113,22 +114,21 @@ cdef class Preparing(Job):
 cdef class Comparison(Job):
     """A work item is a group of rows of `a` against a shard of `b`. Subclasses take the results."""
 
-    cdef int plan(self, metric, a, b, float trusted, bint fine) except -1:
+    cdef int plan(self, metric, a, b, float trusted, bint table) except -1:
         """For all of `a` and `b`, of which only samples are read. Products serve while gaps exceed
-        their rows' size over `trusted`. `fine` asks for differences of unrounded directions."""
+        their rows' size over `trusted`. In a `table`, the estimates are the results."""
         cdef Py_ssize_t depth = b.shape[1]
-        cdef double terms = <double>len(a) * len(b) * round_up(depth, LANES)
+        cdef double pairs = <double>len(a) * len(b), terms = pairs * round_up(depth, LANES)
         cdef Recipe recipe = Recipe(metric_named(metric), PRODUCTS, depth, depth, NULL)
-        if len(a) > FEW and len(b) > FEW // 2 and terms > LITTLE and depth <= DEEPEST:
+        if pairs > FEW * (len(a) + len(b) + 4 * SAMPLE) and terms > LITTLE and depth <= DEEPEST:
             sample = np.array(b[:: ceil_div(len(b), SAMPLE)], np.float32, order="C")
             self.centre_array = np.zeros(depth, np.float32)
             recipe.centre = data_of(self.centre_array)
             find_centre(recipe.metric, data_of(sample), len(sample), depth, <float*>recipe.centre)
-        if recipe.centre and terms > MUCH:
-            if often_cancels(recipe, scattered(a, SAMPLE), scattered(b, SAMPLE), trusted):
+            if table and depth <= SHORT or terms > MUCH and often_cancels(recipe, a, b, trusted):
                 self.centre_array.fill(0)
                 recipe.form = DIFFERENCES
-                if fine and recipe.metric == COSINE:
+                if table and recipe.metric == COSINE:
                     recipe.form, recipe.length = FINE_DIFFERENCES, 2 * depth
         self.recipe = recipe
         self.width = min(round_up(ceil_div(BLOCK_FLOATS, recipe.length), PANEL), WIDEST)
@@ -212,24 +212,42 @@ cdef class Table(Comparison):
         self.out, self.pitch = &out[0, 0], out.strides[0] // sizeof(float)
         self.set_a(a)
         self.shards = ceil_div(len(b), self.width)
-        self.groups = min(ceil_div(8 * thread_count(), self.shards), ceil_div(self.rows, 4 * STRIP))
+        cdef Py_ssize_t least = 4 * STRIP if self.recipe.centre else FEW  # each prepares `b` anew
+        self.groups = min(ceil_div(8 * thread_count(), self.shards), ceil_div(self.rows, least))
         self.sweep(b)
 
     cdef void measure_all(self, Block block) noexcept nogil:
-        cdef Py_ssize_t i, j, count, depth = self.recipe.depth, end = block.column + block.columns
-        cdef vec distances
-        cdef uint64_t lanes
-        for j from block.column <= j < end by LANES:
-            count = min(end - j, LANES)
-            for i in range(block.row, block.row + block.rows):
-                distances = measure_lanes(
-                    self.recipe.metric, self.a + i * depth, self.b + j * depth, NULL, count, depth
-                )
-                store_some(self.out + i * self.pitch + j, distances, count)
-                lanes = lanes_without(trusted_lanes(self.recipe.metric, distances), count)
-                while lanes:
-                    self.measure_one(i, j + lowest_bit(lanes))
-                    lanes &= lanes - 1
+        """The lanes run along the rows of the table, or down them if they are short."""
+        cdef Py_ssize_t i, j, bottom = block.row + block.rows, end = block.column + block.columns
+        if block.columns <= FEW < block.rows:
+            for i from block.row <= i < bottom by LANES:
+                for j in range(block.column, end):
+                    self.measure_run(i, j, min(bottom - i, LANES), True)
+        else:
+            for j from block.column <= j < end by LANES:
+                for i in range(block.row, bottom):
+                    self.measure_run(i, j, min(end - j, LANES), False)
+
+    cdef inline void measure_run(
+        self, Py_ssize_t i, Py_ssize_t j, Py_ssize_t count, bint down
+    ) noexcept nogil:
+        cdef Metric metric = self.recipe.metric
+        cdef Py_ssize_t n, depth = self.recipe.depth
+        cdef const float* a = self.a + i * depth
+        cdef const float* b = self.b + j * depth
+        cdef float* out = self.out + i * self.pitch + j
+        cdef float[LANES] column
+        cdef vec run = measure_lanes(metric, b if down else a, a if down else b, NULL, count, depth)
+        if down:
+            store(column, run)
+            for n in range(count):
+                out[n * self.pitch] = column[n]
+        else:
+            store_some(out, run, count)
+        cdef uint64_t lanes = lanes_without(trusted_lanes(metric, run), count)
+        while lanes:
+            n, lanes = lowest_bit(lanes), lanes & (lanes - 1)
+            self.measure_one(i + n if down else i, j if down else j + n)
 
     cdef inline void measure_one(self, Py_ssize_t i, Py_ssize_t j) noexcept nogil:
         self.out[i * self.pitch + j] = self.between(i, j)
@@ -237,21 +255,25 @@ cdef class Table(Comparison):
     cdef void estimate_all(
         self, Block block, Rows b, const float* panels, float* scratch
     ) noexcept nogil:
-        cdef Py_ssize_t i
+        cdef float* row = self.out + block.row * self.pitch + block.column
+        cdef Py_ssize_t i, pitch = self.pitch
+        if block.columns <= PANEL:  # in place, a row's loads would wait for the last one's stores
+            row, pitch = scratch, PANEL
         products(
             self.recipe, self.prepared.data + block.row * self.recipe.length, block.rows, panels,
-            block.columns, self.out + block.row * self.pitch + block.column, self.pitch,
+            block.columns, row, pitch,
         )
         for i in range(block.row, block.row + block.rows):
             if self.recipe.metric == L2:  # with a constant metric, the loop has no choices to make
-                self.finish_row(L2, i, block, b)
+                self.finish_row(L2, i, block, b, row)
             elif self.recipe.metric == COSINE:
-                self.finish_row(COSINE, i, block, b)
+                self.finish_row(COSINE, i, block, b, row)
             else:
-                self.finish_row(self.recipe.metric, i, block, b)
+                self.finish_row(self.recipe.metric, i, block, b, row)
+            row += pitch
 
     cdef inline void finish_row(
-        self, Metric metric, Py_ssize_t i, Block block, Rows b
+        self, Metric metric, Py_ssize_t i, Block block, Rows b, const float* row
     ) noexcept nogil:
         cdef Rows a = rows_from(self.prepared, i, 0)
         cdef vec gap, term = splat(a.term[0]), size = splat(a.size[0]), mass = splat(a.mass[0])
@@ -261,7 +283,7 @@ cdef class Table(Comparison):
         cdef uint64_t lanes
         for j from 0 <= j < block.columns by LANES:
             left = min(block.columns - j, LANES)
-            gap = gap_of(load_some(out + j, left), term, b.term + j)
+            gap = gap_of(load_some(row + j, left), term, b.term + j)
             store_some(out + j, distance_of(metric, gap, mass, b.mass + j), left)
             lanes = lanes_without(less_equal(size + load(b.size + j), gap * splat(TRUSTED)), left)
             while lanes:

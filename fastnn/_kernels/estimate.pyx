@@ -125,10 +125,6 @@ cdef inline void prepare_row(
     cdef const float* centre = recipe.centre
     cdef Py_ssize_t start, i, depth = recipe.depth
     if metric == COSINE:
-        if recipe.form == FINE_DIFFERENCES:
-            write_fine_direction(row, depth, target.data)
-        else:
-            write_direction(row, depth, centre, target.data)
         row = target.data
     for start from 0 <= start < depth by SUBTOTAL:
         terms = sizes = masses = splat(0)
@@ -161,7 +157,13 @@ cdef inline void prepare_row(
 
 
 cdef void prepare(Recipe recipe, const float* source, Py_ssize_t rows, Rows target) noexcept nogil:
-    cdef Py_ssize_t _
+    cdef Py_ssize_t i, _, depth = recipe.depth
+    # A pass of its own: reading a short row straight after writing it would stall.
+    for i in range(rows if recipe.metric == COSINE else 0):
+        if recipe.form == FINE_DIFFERENCES:
+            write_fine_direction(source + i * depth, depth, target.data + i * recipe.length)
+        else:
+            write_direction(source + i * depth, depth, recipe.centre, target.data + i * depth)
     for _ in range(rows):
         if recipe.metric == COSINE:
             prepare_row(COSINE, recipe, source, target)
@@ -171,7 +173,7 @@ cdef void prepare(Recipe recipe, const float* source, Py_ssize_t rows, Rows targ
             prepare_row(L1, recipe, source, target)
         else:
             prepare_row(L2, recipe, source, target)
-        source, target = source + recipe.depth, rows_from(target, 1, recipe.length)
+        source, target = source + depth, rows_from(target, 1, recipe.length)
 
 
 cdef inline void term_tile(

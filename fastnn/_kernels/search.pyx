@@ -188,7 +188,7 @@ cdef class Search(Comparison):
         cdef Rows a = rows_from(self.prepared, i, 0)
         cdef Shortlist* nearest = self.list_of(block.shard, i)
         if nearest.reach == INFINITY and self.k <= LANES:
-            nearest.reach = self.first_reach(a, block.columns, b, row)
+            nearest.reach = self.first_reach(scale, a, block.columns, b, row)
         cdef vec least, slack = splat(self.slack), mass = splat(a.mass[0]), bar = self.bar(nearest)
         cdef vec term = splat(a.term[0] - self.slack * a.size[0])
         cdef Py_ssize_t j
@@ -202,17 +202,20 @@ cdef class Search(Comparison):
                 self.offer(nearest, i, block.column + j, lanes)
                 bar = self.bar(nearest)
 
-    cdef float first_reach(
-        self, Rows a, Py_ssize_t columns, Rows b, const float* row
+    cdef inline float first_reach(
+        self, Metric scale, Rows a, Py_ssize_t columns, Rows b, const float* row
     ) noexcept nogil:
         """A reach from estimates alone, which spares measuring whatever happens to come first."""
-        cdef vec most, best = splat(INFINITY), term = splat(a.term[0] + self.slack * a.size[0])
+        cdef vec most, best = splat(INFINITY), slack = splat(self.slack), mass = splat(a.mass[0])
+        cdef vec term = splat(a.term[0] + self.slack * a.size[0])
         cdef Py_ssize_t j
         for j from 0 <= j < columns by LANES:
-            most = gap_of(load(row + j), term, b.term + j) + splat(self.slack) * load(b.size + j)
-            most = distance_of(self.recipe.metric, most, splat(a.mass[0]), b.mass + j)
-            best = lesser(most, best, columns - j)
-        return self.widened(kth_least(best, self.k))
+            most = gap_of(load(row + j), term, b.term + j) + slack * load(b.size + j)
+            best = lesser(distance_of(scale, most, mass, b.mass + j), best, columns - j)
+        cdef float reach = kth_least(best, self.k)
+        if self.recipe.metric == L2:
+            reach = sqrt(reach)
+        return self.widened(reach / 2 if self.recipe.metric == COSINE else reach)
 
 
 cdef inline vec lesser(vec new, vec old, Py_ssize_t left) noexcept nogil:

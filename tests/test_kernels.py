@@ -5,7 +5,7 @@ test_targets.py runs this file again on the machine's other instruction sets.
 
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from reference import assert_close, assert_matches_reference, random, randomize, run
 
@@ -51,6 +51,12 @@ def test_dense_around_depth_blocks(inputs):
     assert_matches_reference(nn.Dense(70, insize=inputs), inputs // 4)
 
 
+@pytest.mark.parametrize("samples", [1, 2, 3, 5, 16, 17, 700])
+@pytest.mark.parametrize(("inputs", "units"), [(1001, 1), (300, 3), (7, 515), (130, 600)])
+def test_dense_with_few_samples_or_units(inputs, units, samples):
+    assert_matches_reference(nn.Dense(units, insize=inputs), samples)
+
+
 @given(window_options, pairs(1, 14), widths, widths, st.integers(1, 4))
 def test_convolution(options, size, channels, filters, samples):
     assert_matches_reference(fitted(nn.Conv2D(filters, **options), (*size, channels)), samples)
@@ -80,9 +86,16 @@ def test_few_filters(options, size, channels, filters, samples):
     assert_matches_reference(fitted(nn.Conv2D(filters, **options), (*size, channels + 16)), samples)
 
 
-@given(st.sampled_from([3, 5]), paddings, pairs(7, 18), widths, widths, st.integers(1, 9))
-def test_winograd(kernel_size, padding, size, channels, filters, samples):
-    layer = nn.Conv2D(filters + 16, kernel_size, padding=padding, insize=(*size, channels + 16))
+@pytest.mark.parametrize(
+    ("side", "stride", "dilation"),
+    [(side, 1, dilation) for side in range(2, 10) for dilation in (1, 2)]
+    + [(3, 1, 3), (5, 2, 1), (6, 2, 1), (7, 2, 1), (10, 2, 1), (11, 3, 1)],
+)
+@settings(max_examples=6)
+@given(paddings, pairs(10, 24), widths, widths, st.integers(1, 5))
+def test_winograd(side, stride, dilation, padding, size, channels, filters, samples):
+    size = [length + (side - 1) * dilation for length in size]
+    layer = nn.Conv2D(filters + 32, side, stride, padding, dilation, insize=(*size, channels + 16))
     assert_matches_reference(layer, samples)
 
 
@@ -98,6 +111,9 @@ TALL = {
     "conv": lambda: nn.Conv2D(20, (4, 3), padding="same"),
     "3x3 conv": lambda: nn.Conv2D(70, 3, padding="same"),
     "5x5 conv": lambda: nn.Conv2D(40, 5),
+    "7x7 conv": lambda: nn.Conv2D(40, 7, padding="same"),
+    "strided 7x7 conv": lambda: nn.Conv2D(40, 7, stride=2, padding=2),
+    "dilated 3x3 conv": lambda: nn.Conv2D(70, 3, dilation=3, padding="same"),
     "conv with few filters": lambda: nn.Conv2D(1, (5, 2), dilation=2, padding="same"),
     "strided conv": lambda: nn.Conv2D(70, 3, stride=2),
     "skipping conv": lambda: nn.Conv2D(9, 1, stride=3),
@@ -111,6 +127,7 @@ TALL = {
     "3x3 separable": lambda: nn.SeparableConv2D(150, 3, padding="same"),
     "strided separable": lambda: nn.SeparableConv2D(17, 5, stride=(3, 2), dilation=2),
     "max pool": lambda: nn.MaxPool2D(3, 2, "same"),
+    "wide max pool": lambda: nn.MaxPool2D(7, 1, "same"),
     "plain max pool": lambda: nn.MaxPool2D(2),
     "average pool": lambda: nn.AvgPool2D(5, 1, "same"),
     "global average": nn.GlobalAvgPool2D,

@@ -6,6 +6,7 @@ Patches are never copied: the product reads them from the window, through offset
 from libc.string cimport memset
 from numpy cimport ndarray
 
+from fastnn._kernels.dots cimport Dots, dot_products
 from fastnn._kernels.gemm cimport (
     Index,
     Matrix,
@@ -34,6 +35,8 @@ cdef enum:
     STRIP_FLOATS = 32768  # a strip's input and output together
     CACHED_WEIGHTS = 49152  # floats that stay in L2 beside a strip
     STREAMING_PIXELS = 192  # a strip that hides the fetching of larger weights
+    FEW_PIXELS = 16
+    NARROW = 8  # floats; vectors that overlap by more than this wait for each other
     SCATTER_PIXELS = 48  # patches whose gradients exist at a time
 
 cdef enum:  # the work buffers
@@ -74,12 +77,24 @@ cdef class Convolution(WindowOp):
         if self.mixed_taps > 1:
             plan.work_sizes[PATCH_OFFSETS] = plan.work_sizes[WEIGHT_ROWS] = 2 * columns
             plan.work_sizes[PATCH_ERRS] = plan.want_input * SCATTER_PIXELS * pitch_for(columns)
-        if self.unmixes(plan):
+        if self.packs_transposed(plan):
             plan.work_sizes[TRANSPOSED_WEIGHTS] = packed_size(self.filters, columns)
 
-    cdef bint unmixes(self, const Plan* plan) noexcept nogil:
-        """Whether anything before the product needs a gradient."""
-        return plan.want_input or plan.backward and self.spatial_size
+    cdef bint packs_transposed(self, const Plan* plan) noexcept nogil:
+        """Whether anything before the product needs a gradient, for enough pixels to repay it."""
+        cdef Py_ssize_t pixels = plan.samples * self.down.out * self.across.out
+        return (plan.want_input or plan.backward and self.spatial_size) and (
+            pixels > min(FEW_PIXELS, self.filters // (2 * LANES))
+        )
+
+    cdef Matrix block_weights(self, const Plan* plan, const Strip* strip) noexcept nogil:
+        """(taps x the block's channels, filters)"""
+        cdef Matrix weights = row_major(
+            plan.mixing + strip.span.channel * self.filters, self.filters
+        )
+        if self.mixed_taps > 1:
+            weights.rows = listed(as_table(strip.work[WEIGHT_ROWS]))
+        return weights
 
     cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
         if self.taps > 1:
@@ -127,19 +142,15 @@ cdef class Convolution(WindowOp):
     cdef void begin_block(self, const Plan* plan, Strip* strip) noexcept nogil:
         cdef Py_ssize_t tap, c, channels = strip.span.channels
         cdef Py_ssize_t* rows = as_table(strip.work[WEIGHT_ROWS])
-        cdef Matrix weights = row_major(
-            plan.mixing + strip.span.channel * self.filters, self.filters
-        )
         if self.mixed_taps > 1:
             list_patch(self.taps, channels, strip)
             for tap in range(self.taps):
                 for c in range(channels):
                     rows[tap * channels + c] = (tap * self.channels + c) * self.filters
-            weights.rows = listed(rows)
-        if self.unmixes(plan):
+        if self.packs_transposed(plan):
             pack(
-                transposed(weights), self.filters, self.mixed_taps * channels,
-                strip.work[TRANSPOSED_WEIGHTS],
+                transposed(self.block_weights(plan, strip)), self.filters,
+                self.mixed_taps * channels, strip.work[TRANSPOSED_WEIGHTS],
             )
 
     cdef void backward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
@@ -164,7 +175,10 @@ cdef class Convolution(WindowOp):
         for first from 0 <= first < strip.span.pixels by SCATTER_PIXELS:
             count = min(strip.span.pixels - first, SCATTER_PIXELS)
             self.unmix(plan, strip, first, count, row_major(strip.work[PATCH_ERRS], pitch))
-            scatter(strip, first, count, self.taps, joined, pitch)
+            if self.compact and joined * self.channels <= NARROW:
+                scatter_elements(strip, first, count, self.taps * self.channels, pitch)
+            else:
+                scatter(strip, first, count, self.taps, joined, pitch)
 
     cdef void learn(
         self, const Plan* plan, Strip* strip, Matrix inputs, const Py_ssize_t* weight_rows
@@ -191,11 +205,20 @@ cdef class Convolution(WindowOp):
     ) noexcept nogil:
         """target = err[first : first + pixels] @ the block's weights.T"""
         cdef Py_ssize_t columns = self.mixed_taps * strip.span.channels
+        cdef Matrix err = row_major(strip.err + first * plan.err_pitch, plan.err_pitch)
+        cdef Dots dots
+        if not self.packs_transposed(plan):
+            dots = Dots(
+                columns, pixels, 1, self.filters, self.block_weights(plan, strip), err,
+                transposed(target), NULL,
+            )
+            dot_products(&dots)
+            return
         cdef Product product = product_of(
             pixels,
             columns,
             self.filters,
-            row_major(strip.err + first * plan.err_pitch, plan.err_pitch),
+            err,
             packed(strip.work[TRANSPOSED_WEIGHTS], self.filters, columns),
             target,
         )
@@ -231,3 +254,18 @@ cdef void scatter(
             for c from 0 <= c < size by LANES:
                 store(target + c, load(target + c) + load_some(patch + c, size - c))
             patch += size
+
+
+cdef void scatter_elements(
+    const Strip* strip, Py_ssize_t first, Py_ssize_t pixels, Py_ssize_t size, Py_ssize_t pitch
+) noexcept nogil:
+    """`scatter` for patches that adjoin in runs of only a few floats."""
+    cdef const Py_ssize_t* corners = strip.pixel_offsets + first
+    cdef const float* errs
+    cdef float* target
+    cdef Py_ssize_t i, pixel
+    for i in range(size):
+        errs = strip.work[PATCH_ERRS] + i
+        target = strip.err_window + as_table(strip.work[PATCH_OFFSETS])[i]
+        for pixel in range(pixels):
+            target[corners[pixel]] += errs[pixel * pitch]

@@ -10,6 +10,7 @@ from fastnn._kernels.random cimport subkey, uniform
 from fastnn._kernels.simd cimport (
     LANES,
     at_least,
+    at_most,
     ceil_div,
     choose,
     less,
@@ -22,7 +23,7 @@ from fastnn._kernels.simd cimport (
     store_some,
     vec,
 )
-from fastnn._kernels.vmath cimport hyperbolic_tangent, sigmoid
+from fastnn._kernels.vmath cimport exponential, hyperbolic_tangent, sigmoid
 
 cnp.import_array()
 
@@ -42,8 +43,8 @@ cpdef enum Function:  # of a and b
 
 
 cdef inline vec sigmoid_slope(vec x) noexcept nogil:
-    cdef vec low = sigmoid(choose(less(splat(0), x), -x, x))  # which is far from 1
-    return low * (splat(1) - low)
+    cdef vec low = exponential(at_most(x, -x))  # the slope is even
+    return low / ((splat(1) + low) * (splat(1) + low))
 
 
 cdef inline vec evaluate(Function function, vec a, vec b) noexcept nogil:
@@ -62,6 +63,23 @@ cdef inline vec evaluate(Function function, vec a, vec b) noexcept nogil:
     return a + b
 
 
+cdef inline void map_run(
+    Function function, const float* a, const float* b, float* out, Py_ssize_t size
+) noexcept nogil:
+    cdef Py_ssize_t i, j, whole = size - size % CACHE_LINE
+    cdef vec value
+    for i from 0 <= i < whole by CACHE_LINE:
+        for j from 0 <= j < CACHE_LINE by LANES:
+            store(out + i + j, evaluate(function, load(a + i + j), load(b + i + j)))
+        prefetch(a + i + AHEAD)
+        if function >= RELU_GRADIENT:
+            prefetch(b + i + AHEAD)
+        prefetch(out + i + AHEAD)
+    for i from whole <= i < size by LANES:
+        value = evaluate(function, load_some(a + i, size - i), load_some(b + i, size - i))
+        store_some(out + i, value, size - i)
+
+
 @cython.final
 cdef class Mapping(Job):
     cdef Function function
@@ -71,22 +89,11 @@ cdef class Mapping(Job):
     cdef Py_ssize_t size
 
     cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
-        cdef Py_ssize_t i, j, end = min((item + 1) * CHUNK, self.size)
-        cdef Py_ssize_t whole = end - end % CACHE_LINE
-        cdef Function function = self.function
-        cdef const float* a = self.a
-        cdef const float* b = self.b
-        cdef float* out = self.out
-        cdef vec value
-        for i from item * CHUNK <= i < whole by CACHE_LINE:
-            for j from 0 <= j < CACHE_LINE by LANES:
-                store(out + i + j, evaluate(function, load(a + i + j), load(b + i + j)))
-            prefetch(a + i + AHEAD)
-            prefetch(b + i + AHEAD)
-            prefetch(out + i + AHEAD)
-        for i from whole <= i < end by LANES:
-            value = evaluate(function, load_some(a + i, end - i), load_some(b + i, end - i))
-            store_some(out + i, value, end - i)
+        cdef Py_ssize_t at = item * CHUNK, size = min(self.size - at, CHUNK)
+        cdef int function
+        for function in range(<int>SUM + 1):  # unrolled, this gives each function a loop of its own
+            if function == self.function:
+                map_run(<Function>function, self.a + at, self.b + at, self.out + at, size)
 
 
 def apply(Function function, a not None, b=None):

@@ -8,6 +8,7 @@ the gradient rather than of the input.
 from libc.string cimport memset
 from numpy cimport ndarray
 
+from fastnn._kernels.dots cimport Dots, dot_products
 from fastnn._kernels.gemm cimport (
     Matrix,
     Product,
@@ -21,12 +22,11 @@ from fastnn._kernels.gemm cimport (
 )
 from fastnn._kernels.memory cimport data_of, empty
 from fastnn._kernels.operand cimport Span, padded
-from fastnn._kernels.simd cimport LANES, TILE_VECTORS, first_lane, lane_sum, load, splat, vec
+from fastnn._kernels.simd cimport LANES
 from fastnn._kernels.spread cimport margin, spread, used_size
-from fastnn._kernels.window cimport Plan, Strip, WindowOp, as_table
+from fastnn._kernels.window cimport Plan, Strip, WindowOp, as_table, output_of
 
 cdef enum:
-    PIXELS = 4  # dot products side by side, for each of up to TILE_VECTORS filters
     CHANNEL_BLOCK = 64
     WINDOW_FLOATS = 65536
 
@@ -37,36 +37,9 @@ cdef enum:  # the work buffers
 def has_few_filters(geometry, Py_ssize_t channels, Py_ssize_t filters):
     """Strides count against it, since the way back also visits the pixels that they skip."""
     cdef Py_ssize_t skip = geometry.stride[0] * geometry.stride[1]
-    return geometry.kernel[0] > 1 and 2 * filters * skip <= LANES <= channels
-
-
-cdef inline void dot_products(
-    WindowOp op, const Plan* plan, const Strip* strip, Py_ssize_t pixel, Py_ssize_t filter,
-    int filters,
-) noexcept nogil:
-    """PIXELS outputs of a constant number of filters. A short last block repeats a pixel."""
-    cdef Py_ssize_t tap, c, at, pitch = padded(op.channels), end = strip.wanted.pixels
-    cdef Py_ssize_t skipped = strip.wanted.pixel - strip.span.pixel
-    cdef const float* patches[PIXELS]
-    cdef const float* weights
-    cdef vec sums[PIXELS][TILE_VECTORS]
-    cdef int i, f
-    for i in range(PIXELS):
-        patches[i] = strip.window + strip.pixel_offsets[skipped + min(pixel + i, end - 1)]
-        for f in range(filters):
-            sums[i][f] = splat(0)
-    for tap in range(op.taps):
-        weights, at = plan.packed + (tap * op.filters + filter) * pitch, strip.tap_offsets[tap]
-        for c from 0 <= c < pitch by LANES:
-            for f in range(filters):
-                for i in range(PIXELS):
-                    sums[i][f] += load(patches[i] + at + c) * load(weights + f * pitch + c)
-    for i in range(PIXELS):
-        at = (strip.wanted.pixel + min(pixel + i, end - 1)) * op.filters + filter
-        for f in range(filters):
-            plan.out[at + f] = first_lane(lane_sum(sums[i][f])) + (
-                plan.bias[filter + f] if plan.bias else 0
-            )
+    if geometry.kernel[0] == 1:  # with little to sum, it takes more to pay
+        return 4 * filters * skip <= LANES and channels >= 4 * LANES * filters
+    return 2 * filters * skip <= LANES <= channels
 
 
 cdef void exchange(
@@ -116,19 +89,17 @@ cdef class FewFilters(WindowOp):
             )
 
     cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
-        cdef Py_ssize_t pixel, filter, left
+        cdef Py_ssize_t pitch = padded(self.channels)
+        cdef const Py_ssize_t* patches = strip.pixel_offsets + strip.wanted.pixel - strip.span.pixel
+        cdef Dots dots = Dots(
+            strip.wanted.pixels, self.filters, self.taps, pitch,
+            Matrix(strip.window, listed(patches), listed(strip.tap_offsets)),
+            Matrix(<float*>plan.packed, every(pitch), every(self.filters * pitch)),
+            row_major(output_of(self, plan, strip), self.filters),
+            plan.bias,
+        )
         self.stage(plan, strip, 0, self.channels)
-        for pixel from 0 <= pixel < strip.wanted.pixels by PIXELS:
-            for filter from 0 <= filter < self.filters by TILE_VECTORS:
-                left = self.filters - filter
-                if left >= TILE_VECTORS:
-                    dot_products(self, plan, strip, pixel, filter, TILE_VECTORS)
-                elif left == 1:
-                    dot_products(self, plan, strip, pixel, filter, 1)
-                elif left == 2:
-                    dot_products(self, plan, strip, pixel, filter, 2)
-                else:
-                    dot_products(self, plan, strip, pixel, filter, TILE_VECTORS - 1)
+        dot_products(&dots)
 
     cdef void begin_block(self, const Plan* plan, Strip* strip) noexcept nogil:
         cdef Py_ssize_t i, filters = self.filters

@@ -157,6 +157,11 @@ cdef void read_unrouted(
         for i in range(span.pixels):
             memset(target + i * pitch, 0, room * sizeof(float))
         return
+    if pitch == source.channels == span.channels and not source.affine:  # one long row
+        wide = source[0]
+        wide.data, wide.channels = source.data + span.pixel * pitch, span.pixels * pitch
+        read_rows(&wide, Span(0, 1, 0, wide.channels), target, wide.channels)
+        return
     if is_thin(source.channels) and pitch == source.channels and span.pixels >= LANES:
         wide, fold = folded(source, span.pixel, affine), LANES // pitch
         rows = span.pixels // fold
@@ -208,6 +213,10 @@ cdef inline void write_column(
     add_sums(&lanes, sink, source.channels, c, left)
 
 
+cdef inline bint is_plain(const Source* source, const Sink* sink) noexcept nogil:
+    return not (source.affine or source.relu or sink.addend)
+
+
 cdef void write_gradient(
     const Source* source, const Sink* sink, Span span, const float* err, Py_ssize_t pitch
 ) noexcept nogil:
@@ -217,6 +226,10 @@ cdef void write_gradient(
     cdef float[2 * LANES] sums, repeated
     cdef Source wide
     cdef Sink wide_sink
+    if pitch == channels == span.channels and is_plain(source, sink):  # one long row
+        rows = span.pixels * channels
+        copy_rows(err, 0, Span(0, 1, 0, rows), sink.data + at if sink.data else NULL, rows)
+        return
     if is_thin(channels) and pitch <= channels and span.pixels >= 2 * LANES:
         wide, fold = folded(source, span.pixel, affine), LANES // channels
         rows = span.pixels // fold
@@ -255,7 +268,7 @@ cdef void write_rows(
     cdef Py_ssize_t first, count, c, whole = span.channels - span.channels % LANES
     cdef Py_ssize_t run = min(max(2 * pixels_ahead(source.channels), 6), RUN)
     cdef const float* rows
-    if not (source.affine or source.relu or sink.addend):
+    if is_plain(source, sink):
         copy_rows(err, pitch, span, sink.data, source.channels)
         return
     for first from 0 <= first < span.pixels by run:

@@ -57,12 +57,14 @@ cdef inline void choose_maximum(
     cdef Lanes lanes = lanes_of(&plan.x, c)
     cdef vec sign = choose(less(lanes.scale, splat(0)), splat(-1), splat(1))
     cdef vec value, best = load_some(patch.first + c, left) * sign, tap = splat(0)
+    cdef vec here
     cdef mask any_nan = is_nan(best)
     cdef Py_ssize_t i, j
     for i in range(patch.rows):
+        here = splat(i * patch.taps_across if i else 1)
         for j in range(i == 0, patch.columns):
             value = load_some(patch.first + i * patch.line + j * patch.pitch + c, left) * sign
-            tap = choose(less(best, value), splat(i * patch.taps_across + j), tap)
+            tap, here = choose(less(best, value), here, tap), here + splat(1)
             best, any_nan = at_least(best, value), any_nan | is_nan(value)
     best = choose(any_nan, splat(NAN), best * sign)
     store_some(plan.out + at + c, value_of(&lanes, best), left)
@@ -205,7 +207,7 @@ cdef class AveragePool(WindowOp):
 
 
 cdef class GlobalAverage(WindowOp):
-    """Sums an image in runs that fit L1, and the runs in float64."""
+    """The mean of whole images, or of whole rows. It sums runs that fit L1, and those in float64."""
 
     def __init__(self, geometry, channels, filters, in_shape, out_shape):
         super().__init__(geometry, channels, filters, in_shape, out_shape)
@@ -222,17 +224,17 @@ cdef class GlobalAverage(WindowOp):
         # The runs' length must not follow the block's width, which depends on the threads.
         cdef Py_ssize_t widest = pitch_for(min(self.channels, WIDEST_BLOCK))
         cdef Py_ssize_t most = RUN_FLOATS // (pitch if self.compact else widest) // fold * fold
-        cdef Py_ssize_t image, first, c, i
+        cdef Py_ssize_t output, first, c, i
         cdef float* run = strip.work[0]
         cdef float* sums = strip.work[1]
         cdef double* totals = <double*>strip.work[2]
         cdef float* out = output_of(self, plan, strip)
         cdef Span span = strip.span
         cdef double share = 1.0 / self.taps
-        for image in range(strip.images):
+        for output in range(strip.span.pixels):
             memset(totals, 0, width * sizeof(double))
             for first from 0 <= first < self.taps by most:
-                span.pixel = (strip.image + image) * self.taps + first
+                span.pixel = (strip.span.pixel + output) * self.taps + first
                 span.pixels = min(self.taps - first, most)
                 read(&plan.x, span, run, pitch)
                 store(run + span.pixels * pitch, splat(0))  # the rest of a folded row
@@ -244,15 +246,15 @@ cdef class GlobalAverage(WindowOp):
                 for c in range(channels):
                     totals[c] += totals[i * channels + c]
             for c in range(channels):
-                out[image * self.filters + c] = totals[c] * share
+                out[output * self.filters + c] = totals[c] * share
 
     cdef void backward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
         cdef Span span = Span(0, self.taps, strip.span.channel, strip.span.channels)
-        cdef Py_ssize_t image, c
+        cdef Py_ssize_t output, c
         cdef float share = 1.0 / self.taps
         cdef float* err = strip.work[1]
-        for image in range(strip.images):
+        for output in range(strip.span.pixels):
             for c in range(span.channels):
-                err[c] = strip.err[image * plan.err_pitch + c] * share
-            span.pixel = (strip.image + image) * self.taps
+                err[c] = strip.err[output * plan.err_pitch + c] * share
+            span.pixel = (strip.span.pixel + output) * self.taps
             write_gradient(&plan.x, &strip.sink, span, err, 0)

@@ -7,8 +7,12 @@ from fastnn._kernels.simd cimport (
     add_some,
     choose,
     equal,
+    lane_bits,
+    less,
+    less_equal,
     load,
     load_some,
+    lowest_bit,
     splat,
     vec,
 )
@@ -64,6 +68,33 @@ cdef inline void add_routed_by_vector(
                 )
 
 
+cdef inline void add_to_chosen(
+    const Source* source, Span span, Py_ssize_t output, Py_ssize_t corner, float* target,
+    Py_ssize_t pitch,
+) noexcept nogil:
+    """Adds the gradient by an output to the inputs that it chose, as far as the span has them.
+    Its window's first pixel is number `corner` of the span."""
+    cdef const float* taps = source.route.taps + output * source.channels + span.channel
+    cdef const float* err = source.route.err + output * source.channels + span.channel
+    cdef const float* gains = gains_of(source, span)
+    cdef Py_ssize_t first, c, left
+    cdef unsigned long long inside, bits
+    cdef vec pixels
+    for first from 0 <= first < span.channels by 64:  # a branch for each channel would mispredict
+        inside = 0
+        for c from first <= c < min(first + 64, span.channels) by LANES:
+            left = span.channels - c
+            pixels = load_some(taps + c, left) + splat(corner)
+            bits = lane_bits(less_equal(splat(0), pixels) & less(pixels, splat(span.pixels)))
+            inside |= (bits & ((1ULL << min(left, LANES)) - 1)) << (c - first)
+        while inside:
+            c = first + lowest_bit(inside)
+            inside &= inside - 1
+            target[(corner + <Py_ssize_t>taps[c]) * pitch + c] += (
+                err[c] * gains[c] if gains else err[c]
+            )
+
+
 cdef inline void add_routed_by_element(
     Source source, Span span, float* target, Py_ssize_t pitch
 ) noexcept nogil:
@@ -71,21 +102,15 @@ cdef inline void add_routed_by_element(
     cdef Axis down = source.route.down, across = source.route.across
     cdef Py_ssize_t top = span.pixel // across.size
     cdef Py_ssize_t bottom = (span.pixel + span.pixels - 1) // across.size
-    cdef Py_ssize_t image, above, i, _j, c, at, corner, pixel
-    cdef const float* gains = gains_of(&source, span)
+    cdef Py_ssize_t image, above, i, j, corner
     for image in range(top // down.size, bottom // down.size + 1):
         above = image * down.size
         for i in range(
             first_output_over(down, top - above), end_of_outputs_over(down, bottom - above)
         ):
-            at = (image * down.out + i) * across.out * source.channels + span.channel
             corner = (above + i * down.stride - down.before) * across.size - across.before
-            for _j in range(across.out):
-                for c in range(span.channels):
-                    pixel = corner + <Py_ssize_t>source.route.taps[at + c] - span.pixel
-                    if <size_t>pixel < <size_t>span.pixels:
-                        target[pixel * pitch + c] += source.route.err[at + c] * (
-                            gains[c] if gains else 1
-                        )
-                at += source.channels
-                corner += across.stride
+            for j in range(across.out):
+                add_to_chosen(
+                    &source, span, (image * down.out + i) * across.out + j,
+                    corner + j * across.stride - span.pixel, target, pitch,
+                )

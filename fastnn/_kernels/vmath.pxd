@@ -23,10 +23,10 @@ cdef inline vec _exp_parts(vec x, vec* power) noexcept nogil:
     cdef vec whole = rounded - rounder
     cdef vec r = x - whole * splat(0.693359375) + whole * splat(2.12194440e-4)  # ln 2 in two parts
     power[0] = from_bits(bits_of(rounded) << 23)
-    cdef vec series = splat(1.0 / 5040) * r + splat(1.0 / 720)  # Taylor's, for |r| < 0.35
-    series = (series * r + splat(1.0 / 120)) * r + splat(1.0 / 24)
-    series = (series * r + splat(1.0 / 6)) * r + splat(0.5)
-    return series * r * r + r
+    cdef vec square = r * r  # a minimax fit for |r| < 0.35, in two halves that do not wait
+    cdef vec low = splat(0.166665436) * r + splat(0.499999982)
+    cdef vec high = splat(0.00138825219) * square + (splat(0.00836651925) * r + splat(0.0416671998))
+    return (high * square + low) * square + r
 
 
 cdef inline vec exponential(vec x) noexcept nogil:

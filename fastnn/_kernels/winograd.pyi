@@ -1,3 +1,6 @@
+from fastnn._geometry import Geometry
 from fastnn._kernels.window import WindowOp
+
+def suits_winograd(geometry: Geometry) -> bool: ...
 
 class Winograd(WindowOp): ...

@@ -1,8 +1,11 @@
-"""Winograd's convolution, for 3x3 and 5x5 kernels of stride 1.
+"""Winograd's convolution, for square kernels.
 
-Each 6x6 square of the window yields a tile of 4x4 (or 2x2) outputs from 36 multiplications instead
-of 144 (or 100). Squares and kernels are transformed into 36 planes, each of which is one matrix
-product. Both gradients are the exact transposes of that.
+With a 3x3 kernel, each 6x6 square of the window yields a tile of 4x4 outputs from 36
+multiplications instead of 144. Squares and kernels are transformed into 36 planes, each of which is
+one matrix product. Both gradients are the exact transposes of that.
+
+Kernels of 2 to 5 a side have tiles of 5 to 2. A dilation spreads squares and tiles out, so that they
+interleave. A larger or strided kernel is a sum of such parts, whose squares count as more channels.
 """
 
 cimport cython
@@ -44,10 +47,10 @@ from fastnn._kernels.toom cimport (
 from fastnn._kernels.window cimport Plan, Strip, WindowOp, output_of
 
 cdef enum:  # the work buffers, each of 36 planes
-    INPUTS  # (tiles, channels); going back, the gradient by them replaces them
+    INPUTS  # (tiles, parts x channels); going back, the gradient by them replaces them
     OUTPUTS  # (tiles, filters), or the gradient by them
-    TRANSPOSED_KERNELS  # (filters, channels), packed
-    KERNEL_GRADS  # (channels, filters)
+    TRANSPOSED_KERNELS  # for each part, (filters, channels), packed
+    KERNEL_GRADS  # (parts x channels, filters)
 
 cdef enum:
     # Transformed kernels seldom fit L2. Strips of this many tiles hide the time to fetch them.
@@ -59,10 +62,32 @@ cdef enum:  # what things cost, counted in multiply-adds
     TRANSFORM_COST = 250  # of one channel of one tile
     FETCH_COST = 12  # of one weight
 
+cdef struct Split:
+    # Along either axis, term t of part p is the kernel's tap p * part_step + t * term_step.
+    Py_ssize_t parts, terms, part_step, term_step
+
+cdef struct Corner:
+    Py_ssize_t image, row, column  # of a tile's first output, within its strip
+
 cdef struct Planes:
     # Element (plane, i, j) is data[plane * size + i * pitch + j].
     float* data
     Py_ssize_t size, pitch
+
+
+cdef Split split_of(Py_ssize_t side, Py_ssize_t stride) noexcept:
+    if stride > 1:
+        return Split(stride, ceil_div(side, stride), 1, stride)
+    cdef Py_ssize_t parts = ceil_div(side, 4) if side >= POINTS else 1
+    return Split(parts, ceil_div(side, parts), ceil_div(side, parts), 1)
+
+
+def suits_winograd(geometry):
+    options = geometry.kernel, geometry.stride, geometry.dilation
+    if any(down != across for down, across in options):
+        return False
+    side, stride, dilation = (down for down, _ in options)
+    return min(stride, dilation) == 1 and 2 <= split_of(side, stride).terms < POINTS
 
 
 cdef inline Planes planes_of(float* data, Py_ssize_t rows, Py_ssize_t columns) noexcept nogil:
@@ -108,44 +133,24 @@ cdef void evaluate_square_back(
         transform(EVALUATE_BACK, 5, whole, target[0], &bias)
 
 
-cdef inline Square kernel_at(
-    WindowOp op, const float* weights, Py_ssize_t channel, Py_ssize_t filter
-) noexcept nogil:
-    """One channel's taps for a vector of filters, in an array shaped as the weights."""
-    cdef Py_ssize_t side = op.down.kernel, tap = op.channels * op.filters
-    return Square(
-        <float*>weights + channel * op.filters + filter, side * tap, tap, side, side,
-        op.filters - filter,
-    )
-
-
 @cython.final
 cdef class KernelPacking(Job):
-    """Lays the transformed kernels out as (panels, planes, channels, filters of the panel)."""
+    """Lays out the transformed kernels: (panels, planes, parts x channels, filters of the panel)."""
 
-    cdef WindowOp op
+    cdef Winograd op
     cdef const float* weights
     cdef float* target
 
     cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
-        cdef Py_ssize_t c, j, channels = self.op.channels, parts = ceil_div(channels, 16)
-        cdef Py_ssize_t first = item // parts * PANEL, width = min(self.op.filters - first, PANEL)
-        cdef Planes kernels = kernel_panel(self.op, self.target, first)
-        cdef Square source, target
-        for c in range(item % parts * 16, min(item % parts * 16 + 16, channels)):
+        cdef Py_ssize_t channels = self.op.channels, depth = self.op.parts * channels
+        cdef Py_ssize_t row, j, runs = ceil_div(depth, 16)
+        cdef Py_ssize_t first = item // runs * PANEL, width = min(self.op.filters - first, PANEL)
+        cdef Planes kernels = self.op.kernel_panel(self.target, first)
+        cdef Square taps
+        for row in range(item % runs * 16, min(item % runs * 16 + 16, depth)):
+            taps = self.op.kernel_at(self.weights, row // channels, row % channels)
             for j from 0 <= j < width by LANES:
-                source = kernel_at(self.op, self.weights, c, first + j)
-                target = square_at(kernels, c, j)
-                evaluate_square(self.op.down.kernel, &source, &target)
-
-
-cdef inline Planes kernel_panel(WindowOp op, const float* data, Py_ssize_t filter) noexcept nogil:
-    cdef Py_ssize_t pitch = min(padded(op.filters - filter), PANEL)
-    return Planes(
-        <float*>data + filter // PANEL * PLANES * (op.channels * PANEL + 16),
-        op.channels * pitch + 16,
-        pitch,
-    )
+                self.op.transform_kernel(taps, first + j, square_at(kernels, row, j), False)
 
 
 @cython.final
@@ -153,15 +158,24 @@ cdef class Winograd(WindowOp):
     """Mixing weights: (taps, channels, filters)."""
 
     cdef Convolution direct
+    cdef Split split
+    cdef Py_ssize_t parts  # of both axes together
+    cdef Py_ssize_t side  # of a tile, in outputs
 
     def __init__(self, geometry, channels, filters, in_shape, out_shape):
         super().__init__(geometry, channels, filters, in_shape, out_shape)
         self.direct = Convolution(geometry, channels, filters, in_shape, out_shape)
-        self.mixing_size, self.tile = self.direct.mixing_size, POINTS + 1 - self.down.kernel
+        self.split = split_of(self.down.kernel, self.down.stride)
+        self.parts, self.side = self.split.parts ** 2, POINTS + 1 - self.split.terms
+        self.mixing_size, self.tile = self.direct.mixing_size, self.side * self.down.dilation
+        # The parts may add up to more than the kernel, with zeros for the rest.
+        extra = (self.split.parts * self.split.terms - 1) * self.down.dilation + 1 - self.down.stride
+        self.down.extra = max(self.down.extra, extra)
+        self.across.extra = max(self.across.extra, extra)
         self.forward_block, self.forward_window = self.direct.forward_block, channels
-        self.backward_block, self.must_pack = CHANNEL_BLOCK, True
-        self.forward_pixels = FORWARD_TILES * self.tile ** 2
-        self.backward_pixels = BACKWARD_TILES * self.tile ** 2
+        self.backward_block, self.must_pack = max(CHANNEL_BLOCK // self.parts, 32), True
+        self.forward_pixels = FORWARD_TILES * self.side ** 2
+        self.backward_pixels = BACKWARD_TILES * self.side ** 2
         self.least_pixels = self.forward_pixels // 2
 
     cdef WindowOp for_batch(self, Py_ssize_t samples):
@@ -169,31 +183,85 @@ cdef class Winograd(WindowOp):
         cdef double pairs = self.channels * padded(self.filters)
         cdef double tiles = samples * self.tiles_in(1, self.down.out)
         cdef double pixels = samples * self.down.out * self.across.out
-        cdef double cost = PLANES * pairs * (tiles + FETCH_COST)
-        cost += tiles * TRANSFORM_COST * (padded(self.channels) + padded(self.filters))
+        cdef double cost = PLANES * self.parts * pairs * (tiles + FETCH_COST)
+        cost += tiles * TRANSFORM_COST * (self.parts * padded(self.channels) + padded(self.filters))
         return self if cost < 0.8 * self.taps * pairs * (pixels + FETCH_COST) else self.direct
 
+    cdef inline Py_ssize_t tiles_along(self, Py_ssize_t outputs) noexcept nogil:
+        cdef Py_ssize_t dilation = self.down.dilation
+        return outputs // self.tile * dilation + min(outputs % self.tile, dilation)
+
+    cdef inline Py_ssize_t after(self, Py_ssize_t start) noexcept nogil:
+        """Along an axis, the output at which the next tile starts."""
+        cdef Py_ssize_t dilation = self.down.dilation
+        if dilation > 1 and (start + 1) % dilation:
+            return start + 1
+        return start + 1 - dilation + self.tile
+
+    cdef inline Corner next_tile(self, Corner at, Py_ssize_t rows) noexcept nogil:
+        if self.after(at.column) < self.across.out:
+            return Corner(at.image, at.row, self.after(at.column))
+        if self.after(at.row) < rows:
+            return Corner(at.image, self.after(at.row), 0)
+        return Corner(at.image + 1, 0, 0)
+
     cdef Py_ssize_t tiles_in(self, Py_ssize_t images, Py_ssize_t rows) noexcept nogil:
-        return images * ceil_div(rows, self.tile) * ceil_div(self.across.out, self.tile)
+        return images * self.tiles_along(rows) * self.tiles_along(self.across.out)
 
     cdef Planes planes(self, const Plan* plan, const Strip* strip, int buffer) noexcept nogil:
         cdef Py_ssize_t tiles = self.tiles_in(plan.images, plan.rows)
         cdef Py_ssize_t channels = plan.block if plan.backward else self.channels
         cdef float* data = strip.work[buffer] if strip else NULL
-        if buffer == INPUTS:
-            return planes_of(data, tiles, channels)
+        if buffer == INPUTS:  # the last part's last vector is whole too
+            return planes_of(data, tiles, (self.parts - 1) * channels + padded(channels))
         if buffer == OUTPUTS:
             return planes_of(data, tiles, self.filters if plan.backward else PANEL)
         if buffer == KERNEL_GRADS:
-            return planes_of(data, channels, self.filters)
-        return planes_of(data, 1, packed_size(self.filters, channels))
+            return planes_of(data, self.parts * channels, self.filters)
+        return planes_of(data, self.parts, packed_size(self.filters, channels))
+
+    cdef Square kernel_at(
+        self, const float* weights, Py_ssize_t part, Py_ssize_t channel
+    ) noexcept nogil:
+        """A part's taps for one channel and all filters, in an array shaped as the weights."""
+        cdef Split split = self.split
+        cdef Py_ssize_t kernel = self.down.kernel, tap = self.channels * self.filters
+        cdef Py_ssize_t i = part // split.parts * split.part_step
+        cdef Py_ssize_t j = part % split.parts * split.part_step
+        return Square(
+            <float*>weights + (i * kernel + j) * tap + channel * self.filters,
+            split.term_step * kernel * tap,
+            split.term_step * tap,
+            min(ceil_div(kernel - i, split.term_step), split.terms),
+            min(ceil_div(kernel - j, split.term_step), split.terms),
+            self.filters,
+        )
+
+    cdef inline void transform_kernel(
+        self, Square taps, Py_ssize_t filter, Square values, bint back
+    ) noexcept nogil:
+        """For one vector of filters: from `taps` to `values`, or `back` for their gradients."""
+        taps.data, taps.lanes = taps.data + filter, taps.lanes - filter
+        if back:
+            evaluate_square_back(self.split.terms, &values, &taps, splat(0))
+        else:
+            evaluate_square(self.split.terms, &taps, &values)
+
+    cdef Planes kernel_panel(self, const float* data, Py_ssize_t filter) noexcept nogil:
+        cdef Py_ssize_t depth = self.parts * self.channels
+        cdef Py_ssize_t pitch = min(padded(self.filters - filter), PANEL)
+        return Planes(
+            <float*>data + filter // PANEL * PLANES * (depth * PANEL + 16),
+            depth * pitch + 16,
+            pitch,
+        )
 
     cdef ndarray pack_mixing(self, const float* mixing):
-        cdef Py_ssize_t panels = ceil_div(self.filters, PANEL)
+        cdef Py_ssize_t panels = ceil_div(self.filters, PANEL), depth = self.parts * self.channels
         cdef KernelPacking job = KernelPacking.__new__(KernelPacking)
-        result = empty((panels, PLANES, self.channels * PANEL + 16))
+        result = empty((panels, PLANES, depth * PANEL + 16))
         job.op, job.weights, job.target = self, mixing, data_of(result)
-        job.run(panels * ceil_div(self.channels, 16), self.channels * self.filters * 8.0)
+        job.run(panels * ceil_div(depth, 16), depth * self.filters * 8.0)
         return result
 
     cdef void size_work(self, Plan* plan) noexcept:
@@ -209,22 +277,26 @@ cdef class Winograd(WindowOp):
         """From the window to the INPUTS, or `back` from their gradient to the window's."""
         cdef Planes inputs = self.planes(plan, strip, INPUTS)
         cdef Py_ssize_t channels = strip.span.channels if plan.backward else self.channels
-        cdef Py_ssize_t image, i, j, c, at, tile = 0, line = plan.width * plan.pitch
+        cdef Py_ssize_t stride = self.down.stride, step = stride * self.down.dilation
+        cdef Py_ssize_t part_step = self.split.part_step * self.down.dilation
+        cdef Py_ssize_t part, tile, c, row, column, line = plan.width * plan.pitch
         cdef float* window = strip.err_window if back else strip.window
-        cdef Square square
-        for image in range(strip.images):
-            for i from 0 <= i < strip.rows by self.tile:
-                for j from 0 <= j < self.across.out by self.tile:
-                    at = (image * plan.lines + i) * line + j * plan.pitch
-                    for c from 0 <= c < channels by LANES:
-                        square = whole_square(window + at + c, line, plan.pitch)
-                        if back:
-                            transform(INTERPOLATE, POINTS, square_at(inputs, tile, c), square, NULL)
-                        else:
-                            transform(
-                                INTERPOLATE_BACK, POINTS, square, square_at(inputs, tile, c), NULL
-                            )
-                    tile += 1
+        cdef float* corner
+        cdef Square square, values
+        cdef Corner at = Corner(0, 0, 0)
+        for tile in range(self.tiles_in(strip.images, strip.rows)):
+            for part in range(self.parts):  # each overwrites the spare lanes of the one before
+                row = at.image * plan.lines + at.row * stride + part // self.split.parts * part_step
+                column = at.column * stride + part % self.split.parts * part_step
+                corner = window + row * line + column * plan.pitch
+                for c from 0 <= c < channels by LANES:
+                    square = whole_square(corner + c, step * line, step * plan.pitch)
+                    values = square_at(inputs, tile, part * channels + c)
+                    if back:
+                        transform(INTERPOLATE, POINTS, values, square, NULL)
+                    else:
+                        transform(INTERPOLATE_BACK, POINTS, square, values, NULL)
+            at = self.next_tile(at, strip.rows)
 
     cdef void transform_tiles(
         self, const Plan* plan, Strip* strip, float* pixels, Py_ssize_t pitch, Py_ssize_t filters,
@@ -232,26 +304,26 @@ cdef class Winograd(WindowOp):
     ) noexcept nogil:
         """From the OUTPUTS to `pixels`; going back, from the gradient in `pixels` to theirs."""
         cdef Planes outputs = self.planes(plan, strip, OUTPUTS)
-        cdef Py_ssize_t image, i, j, c, at, tile = 0, width = self.across.out
+        cdef Py_ssize_t tile, c, width = self.across.out, step = self.down.dilation
         cdef Square square, values
-        for image in range(strip.images):
-            for i from 0 <= i < strip.rows by self.tile:
-                for j from 0 <= j < width by self.tile:
-                    at = ((image * strip.rows + i) * width + j) * pitch
-                    for c from 0 <= c < filters by LANES:
-                        values = square_at(outputs, tile, c)
-                        square = Square(
-                            pixels + at + c, width * pitch, pitch, strip.rows - i, width - j,
-                            filters - c,
-                        )
-                        if plan.backward:
-                            evaluate_square(self.tile, &square, &values)
-                        else:
-                            evaluate_square_back(
-                                self.tile, &values, &square,
-                                load_some(bias + c, filters - c) if bias else splat(0),
-                            )
-                    tile += 1
+        cdef Corner at = Corner(0, 0, 0)
+        for tile in range(self.tiles_in(strip.images, strip.rows)):
+            square = Square(
+                pixels + ((at.image * strip.rows + at.row) * width + at.column) * pitch,
+                step * width * pitch, step * pitch, ceil_div(strip.rows - at.row, step),
+                ceil_div(width - at.column, step), filters,
+            )
+            for c from 0 <= c < filters by LANES:
+                values = square_at(outputs, tile, c)
+                if plan.backward:
+                    evaluate_square(self.side, &square, &values)
+                else:
+                    evaluate_square_back(
+                        self.side, &values, &square,
+                        load_some(bias + c, filters - c) if bias else splat(0),
+                    )
+                square.data, square.lanes = square.data + LANES, square.lanes - LANES
+            at = self.next_tile(at, strip.rows)
 
     cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
         cdef Planes kernels, inputs = self.planes(plan, strip, INPUTS)
@@ -264,10 +336,10 @@ cdef class Winograd(WindowOp):
         self.transform_window(plan, strip, False)
         for first from 0 <= first < strip.span.channels by PANEL:
             filters = min(strip.span.channels - first, PANEL)
-            kernels = kernel_panel(self, plan.packed, strip.span.channel + first)
+            kernels = self.kernel_panel(plan.packed, strip.span.channel + first)
             for plane in range(PLANES):
                 product = product_of(
-                    tiles, filters, self.channels, plane_at(inputs, plane),
+                    tiles, filters, self.parts * self.channels, plane_at(inputs, plane),
                     padded_rows(plane_at(kernels, plane).data, kernels.pitch),
                     plane_at(outputs, plane),
                 )
@@ -283,28 +355,32 @@ cdef class Winograd(WindowOp):
     cdef void begin_block(self, const Plan* plan, Strip* strip) noexcept nogil:
         """Packs each tap's matrix, and then transforms the packed taps, a vector at a time."""
         cdef Planes kernels = self.planes(plan, strip, TRANSPOSED_KERNELS)
-        cdef Py_ssize_t tap, at, side = self.down.kernel, channels = strip.span.channels
-        cdef float* taps = strip.work[KERNEL_GRADS]
-        cdef Square source, target
-        if not plan.want_input:
-            return
-        for tap in range(self.taps):
-            at = (tap * self.channels + strip.span.channel) * self.filters
-            pack(
-                transposed(row_major(plan.mixing + at, self.filters)), self.filters, channels,
-                taps + tap * kernels.size,
-            )
-        for at from 0 <= at < packed_size(self.filters, channels) by LANES:
-            source = whole_square(taps + at, side * kernels.size, kernels.size)
-            target = square_at(kernels, 0, at)
-            evaluate_square(side, &source, &target)
+        cdef Py_ssize_t part, i, j, at, terms = self.split.terms, channels = strip.span.channels
+        cdef Py_ssize_t size = kernels.pitch
+        cdef float* packed_taps = strip.work[KERNEL_GRADS]
+        cdef Square taps, source, target
+        for part in range(self.parts if plan.want_input else 0):
+            taps = self.kernel_at(plan.mixing, part, strip.span.channel)
+            for i in range(taps.rows):
+                for j in range(taps.columns):
+                    at = i * taps.row_step + j * taps.column_step
+                    pack(
+                        transposed(row_major(taps.data + at, self.filters)), self.filters, channels,
+                        packed_taps + (i * terms + j) * size,
+                    )
+            for at from 0 <= at < packed_size(self.filters, channels) by LANES:
+                source = Square(
+                    packed_taps + at, terms * size, size, taps.rows, taps.columns, LANES
+                )
+                target = square_at(kernels, part, at)
+                evaluate_square(terms, &source, &target)
 
     cdef void backward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
         cdef Planes inputs = self.planes(plan, strip, INPUTS)
         cdef Planes errs = self.planes(plan, strip, OUTPUTS)
         cdef Planes kernels = self.planes(plan, strip, TRANSPOSED_KERNELS)
         cdef Planes grads = self.planes(plan, strip, KERNEL_GRADS)
-        cdef Py_ssize_t plane, tiles = self.tiles_in(strip.images, strip.rows)
+        cdef Py_ssize_t plane, part, tiles = self.tiles_in(strip.images, strip.rows)
         cdef Py_ssize_t channels = strip.span.channels
         cdef Lookahead ahead
         cdef Product product
@@ -321,17 +397,19 @@ cdef class Winograd(WindowOp):
             expect_plane(&ahead, kernels, plane)
             if strip.learning:
                 product = product_of(
-                    channels, self.filters, tiles, transposed(plane_at(inputs, plane)),
+                    self.parts * channels, self.filters, tiles, transposed(plane_at(inputs, plane)),
                     padded_rows(plane_at(errs, plane).data, errs.pitch), plane_at(grads, plane),
                 )
                 product.accumulate, product.ahead = not strip.first, &ahead
                 multiply(&product)
-            if plan.want_input:
+            for part in range(self.parts if plan.want_input else 0):
                 product = product_of(
                     tiles, channels, self.filters, plane_at(errs, plane),
                     packed(plane_at(kernels, plane).data, self.filters, channels),
                     plane_at(inputs, plane),
                 )
+                product.b.data += part * kernels.pitch
+                product.c.data += part * channels
                 product.b.cold, product.ahead = False, &ahead
                 multiply(&product)
         if plan.want_input:
@@ -340,10 +418,11 @@ cdef class Winograd(WindowOp):
 
     cdef void end_item(self, const Plan* plan, Strip* strip) noexcept nogil:
         cdef Planes grads = self.planes(plan, strip, KERNEL_GRADS)
-        cdef Py_ssize_t c, filter
-        cdef Square source, target
-        for c in range(strip.span.channels):
+        cdef Py_ssize_t row, filter, channels = strip.span.channels
+        cdef Square taps
+        for row in range(self.parts * channels):
+            taps = self.kernel_at(
+                strip.mixing_grad, row // channels, strip.span.channel + row % channels
+            )
             for filter from 0 <= filter < self.filters by LANES:
-                source = square_at(grads, c, filter)
-                target = kernel_at(self, strip.mixing_grad, strip.span.channel + c, filter)
-                evaluate_square_back(self.down.kernel, &source, &target, splat(0))
+                self.transform_kernel(taps, filter, square_at(grads, row, filter), True)

@@ -14,7 +14,7 @@ from fastnn._kernels.depthwise import Depthwise, Separable
 from fastnn._kernels.few_filters import FewFilters, has_few_filters
 from fastnn._kernels.stencil import Depthwise3x3, Separable3x3
 from fastnn._kernels.window import WindowOp
-from fastnn._kernels.winograd import Winograd
+from fastnn._kernels.winograd import Winograd, suits_winograd
 from fastnn._options import flag, pair, whole
 from fastnn._steps import Place
 from fastnn._types import Array, Data, Shape, Size
@@ -104,10 +104,7 @@ class Conv2D(_Filtering):
     def _op_class(self, geometry: Geometry, channels: int) -> type[WindowOp]:
         if has_few_filters(geometry, channels, self.filters):
             return FewFilters
-        square = geometry.kernel in ((3, 3), (5, 5))
-        return (
-            Winograd if square and geometry.stride == geometry.dilation == (1, 1) else Convolution
-        )
+        return Winograd if suits_winograd(geometry) else Convolution
 
 
 class DepthwiseConv2D(_Filtering):

@@ -4,6 +4,7 @@ from typing import Any
 
 from fastnn._geometry import Geometry, pointwise
 from fastnn._kernels.conv import Convolution
+from fastnn._kernels.few_filters import FewFilters, has_few_filters
 from fastnn._kernels.window import WindowOp
 from fastnn._options import flag, whole
 from fastnn._types import Array, Shape, Size
@@ -41,4 +42,5 @@ class Dense(WindowLayer):
         return state | {"bias": filled((self.units,), 0)} if self.bias else state
 
     def _make_op(self, geometry: Geometry, image: Shape) -> WindowOp:
-        return Convolution(geometry, image[0], self.units, image, (self.units,))
+        kind = FewFilters if has_few_filters(geometry, image[0], self.units) else Convolution
+        return kind(geometry, image[0], self.units, image, (self.units,))

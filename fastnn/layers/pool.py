@@ -1,11 +1,14 @@
 """Pooling."""
 
+import math
 from typing import Any, ClassVar
 
+from fastnn._fusion import Part
 from fastnn._geometry import Geometry, as_padding, slide
 from fastnn._kernels.pool import AveragePool, GlobalAverage, MaxPool
 from fastnn._kernels.window import WindowOp
 from fastnn._options import pair
+from fastnn._steps import Place
 from fastnn._types import Shape, Size
 from fastnn.layers.base import as_image
 from fastnn.layers.conv import Extent
@@ -69,4 +72,20 @@ class GlobalAvgPool2D(WindowLayer):
         return Geometry(size, out=(1, 1), kernel=size, stride=size)
 
     def _make_op(self, geometry: Geometry, image: Shape) -> WindowOp:
-        return GlobalAverage(geometry, image[2], image[2], image, image[2:])
+        if _is_large(image):
+            image = (image[0], 1, image[2])
+        return GlobalAverage(self._geometry(image), image[2], image[2], image, image[2:])
+
+    def _adapters(self, place: Place) -> list[Part]:
+        image = self._image(self._in_shape)
+        rows = _RowMeans((1, image[1]), insize=image)._parts(place) if _is_large(image) else []
+        return super()._adapters(place) + rows
+
+
+class _RowMeans(_Pooling):
+    _op_class = GlobalAverage
+
+
+def _is_large(image: Shape) -> bool:
+    """Whether its rows are averaged first, so that threads can share one image."""
+    return min(image[:2]) >= 32 and math.prod(image) >= 2**17

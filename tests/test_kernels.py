@@ -74,6 +74,16 @@ def test_separable(options, size, channels, filters, multiplier, samples):
     assert_matches_reference(fitted(layer, (*size, channels)), samples)
 
 
+@pytest.mark.parametrize("filters", [None, 1, 40])
+@pytest.mark.parametrize("kernel_size", [1, 2, 3])
+@pytest.mark.parametrize("shape", [(3, 6, 6, 64), (2, 70, 22, 32)])
+def test_inputs_that_serve_as_their_own_window(shape, kernel_size, filters):
+    options = {"kernel_size": kernel_size, "insize": shape[1:]}
+    kinds = [nn.Conv2D, nn.SeparableConv2D] if filters else []
+    for layer in [kind(filters, **options) for kind in kinds] or [nn.DepthwiseConv2D(**options)]:
+        assert_matches_reference(layer, shape[0])
+
+
 @given(pairs(1, 14), widths, widths | st.none(), st.booleans(), st.integers(1, 4))
 def test_the_3x3_stencil(size, channels, filters, bias, samples):
     options = {"kernel_size": 3, "padding": "same", "bias": bias, "insize": (*size, channels)}
@@ -141,6 +151,14 @@ TALL = {
 )
 def test_images_that_span_strips_groups_and_blocks(name, shape):
     assert_matches_reference(nn.MultiLayerNet([TALL[name]()], shape[1:]), shape[0])
+
+
+@pytest.mark.parametrize(
+    "kind", [nn.Sigmoid, nn.BatchNorm, nn.GlobalAvgPool2D, lambda: nn.AvgPool2D(2)]
+)
+@pytest.mark.parametrize("channels", [48, 47])
+def test_arrays_that_outgrow_the_cache(kind, channels):
+    assert_matches_reference(nn.MultiLayerNet([kind()], (181, 187, channels)), 2)
 
 
 @pytest.mark.parametrize("width", [*WIDTHS, 5000])

@@ -14,6 +14,7 @@ from fastnn._kernels.operand cimport (
     add_column_sums,
     padded,
     read,
+    suits_streaming,
     write_gradient,
 )
 from fastnn._kernels.parallel cimport Job
@@ -217,7 +218,8 @@ def backward(
         in_err = err.data  # it passes unchanged, and only the sums are to be found
     else:
         in_err = empty((plan.samples,) + op.in_shape) if want_input else None
-        job.sink = Sink(floats(in_err, in_size), floats(addend, in_size), NULL)
+        job.sink = Sink(floats(in_err, in_size), floats(addend, in_size), NULL, False)
+        job.sink.streams = suits_streaming(in_size // op.channels, op.channels)
 
     job.spatial_at = want_weights * round_up(op.mixing_size, 16)
     job.bias_at = job.spatial_at + want_weights * round_up(op.spatial_size, 16)

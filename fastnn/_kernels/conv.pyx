@@ -14,6 +14,7 @@ from fastnn._kernels.gemm cimport (
     Product,
     every,
     from_column,
+    from_row,
     listed,
     multiply,
     pack,
@@ -27,8 +28,8 @@ from fastnn._kernels.gemm cimport (
     transposed,
 )
 from fastnn._kernels.memory cimport data_of, empty
-from fastnn._kernels.operand cimport is_thin, padded
-from fastnn._kernels.simd cimport LANES, load, load_some, store
+from fastnn._kernels.operand cimport is_plain, is_thin, padded
+from fastnn._kernels.simd cimport LANES, TILE_ROWS, load, load_some, store
 from fastnn._kernels.window cimport Plan, Strip, WindowOp, as_table, output_of, patches
 
 cdef enum:
@@ -80,11 +81,13 @@ cdef class Convolution(WindowOp):
         if self.packs_transposed(plan):
             plan.work_sizes[TRANSPOSED_WEIGHTS] = packed_size(self.filters, columns)
 
+    cdef Py_ssize_t pixels(self, const Plan* plan) noexcept nogil:
+        return plan.samples * self.down.out * self.across.out
+
     cdef bint packs_transposed(self, const Plan* plan) noexcept nogil:
         """Whether anything before the product needs a gradient, for enough pixels to repay it."""
-        cdef Py_ssize_t pixels = plan.samples * self.down.out * self.across.out
         return (plan.want_input or plan.backward and self.spatial_size) and (
-            pixels > min(FEW_PIXELS, self.filters // (2 * LANES))
+            self.pixels(plan) > min(FEW_PIXELS, self.filters // (2 * LANES))
         )
 
     cdef Matrix block_weights(self, const Plan* plan, const Strip* strip) noexcept nogil:
@@ -107,7 +110,7 @@ cdef class Convolution(WindowOp):
         """The patches of a block of channels: (pixels, taps x channels)."""
         cdef const float* first = plan.x.data + strip.span.pixel * self.channels + channel
         cdef bint crowded = plan.backward and self.channels % 128 == 0  # see `pitch_for`
-        if self.pointwise and not (plan.x.affine or plan.x.relu or crowded):
+        if self.pointwise and is_plain(&plan.x) and not crowded:
             return row_major(first, self.channels)
         self.stage(plan, strip, channel, channels)
         if self.taps == 1:
@@ -122,20 +125,16 @@ cdef class Convolution(WindowOp):
             if plan.packed
             else padded_rows(plan.mixing, self.filters)  # the pool pads the last row
         )
-        cdef Py_ssize_t skipped = strip.wanted.pixel - strip.span.pixel
-        if inputs.rows.table:
-            inputs.rows.table += skipped
-        else:
-            inputs.data += skipped * inputs.rows.step
         cdef Product product = product_of(
             strip.wanted.pixels,
             strip.span.channels,
             depth,
-            inputs,
+            from_row(inputs, strip.wanted.pixel - strip.span.pixel),
             from_column(weights, strip.span.channel),
             row_major(output_of(self, plan, strip), self.filters),
         )
         product.bias = plan.bias + strip.span.channel if plan.bias else NULL
+        product.along_b = not plan.packed and self.filters >= 512 and self.pixels(plan) <= TILE_ROWS
         product.ahead = &strip.ahead
         multiply(&product)
 

@@ -4,7 +4,7 @@ A separable convolution never stores its depthwise result: each strip feeds the 
 from cache, and is computed again on the way back.
 """
 
-from libc.string cimport memcpy, memset
+from libc.string cimport memset
 
 from fastnn._kernels.conv cimport Convolution
 from fastnn._kernels.gemm cimport Matrix, every, listed, offset, pitch_for, row_major
@@ -18,14 +18,16 @@ from fastnn._kernels.simd cimport (
     store_some,
     vec,
 )
-from fastnn._kernels.spread cimport margin
+from fastnn._kernels.spread cimport spread_in, spread_size
 from fastnn._kernels.window cimport Plan, Strip, WindowOp, as_table, output_of, patches
 
 cdef enum:
     PIXELS = 8  # outputs summed side by side, to hide the latency of a multiply-add
     TAPS = 9  # weight gradients summed side by side
+    FEW_TAPS = 4
     RUN = 32  # pixels that are walked one channel vector at a time
     CHANNEL_BLOCK = 128
+    STREAMING_BLOCK = 1024
 
 cdef enum:  # the work buffers; the first is Convolution's
     FILTERED = 1  # (pixels, pitch), the depthwise result
@@ -88,67 +90,96 @@ cdef inline Filter forward_filter(
     )
 
 
+cdef inline bint scatters(WindowOp op) noexcept nogil:
+    """Whether each output adds to the gradients of its inputs. Otherwise each input gathers from
+    the spread gradient, which pays for many taps that a stride does not skip."""
+    return op.taps <= FEW_TAPS or op.down.stride * op.across.stride >= 4
+
+
 cdef inline Matrix spread_err(WindowOp op, const Plan* plan, const Strip* strip) noexcept nogil:
-    return Matrix(strip.work[SPREAD_ERR] + margin(op, plan) * plan.pitch, patches(strip), every(1))
+    return Matrix(spread_in(strip.work[SPREAD_ERR], op, plan), patches(strip), every(1))
 
 
 cdef void size_backward_work(WindowOp op, Plan* plan) noexcept:
-    plan.work_sizes[SPREAD_ERR] = margin(op, plan) * plan.pitch + plan.window_size
-    plan.work_sizes[INPUT_OFFSETS] = 2 * plan.images * plan.lines * op.across.size
+    if not scatters(op):
+        plan.work_sizes[SPREAD_ERR] = spread_size(op, plan)
+        plan.work_sizes[INPUT_OFFSETS] = 2 * plan.images * plan.lines * op.across.size
 
 
-cdef void learn_filter(WindowOp op, const Strip* strip, const float* err) noexcept nogil:
-    """spatial_grad[t, c] += sum over pixels i of err[i, c] * window[i, t, c]"""
+cdef inline void learn_taps(
+    WindowOp op, const Strip* strip, Matrix err, Py_ssize_t first_pixel, Py_ssize_t first_tap,
+    int count,
+) noexcept nogil:
+    """For a run of pixels and a constant number of taps. A short last block repeats a tap."""
     cdef const float* taps[TAPS]
     cdef vec sums[TAPS]
     cdef vec value
-    cdef Py_ssize_t first_pixel, first_tap, c, pixel, at, channels = strip.span.channels
+    cdef Py_ssize_t c, pixel, at, channels = strip.span.channels
     cdef float* grad = strip.spatial_grad + strip.span.channel
     cdef int i
-    for first_pixel from 0 <= first_pixel < strip.span.pixels by RUN:
-        for first_tap from 0 <= first_tap < op.taps by TAPS:
-            for i in range(TAPS):
-                taps[i] = strip.window + strip.tap_offsets[min(first_tap + i, op.taps - 1)]
-            for c from 0 <= c < channels by LANES:
-                for i in range(TAPS):
-                    sums[i] = splat(0)
-                for pixel in range(first_pixel, min(first_pixel + RUN, strip.span.pixels)):
-                    at = strip.pixel_offsets[pixel] + c
-                    value = load(err + at)
-                    for i in range(TAPS):
-                        sums[i] = sums[i] + value * load(taps[i] + at)
-                for i in range(TAPS):
-                    if first_tap + i < op.taps:
-                        add_some(grad + (first_tap + i) * op.channels + c, sums[i], channels - c)
+    for i in range(count):
+        taps[i] = strip.window + strip.tap_offsets[min(first_tap + i, op.taps - 1)]
+    for c from 0 <= c < channels by LANES:
+        for i in range(count):
+            sums[i] = splat(0)
+        for pixel in range(first_pixel, min(first_pixel + RUN, strip.span.pixels)):
+            value, at = load(err.data + offset(err.rows, pixel) + c), strip.pixel_offsets[pixel] + c
+            for i in range(count):
+                sums[i] = sums[i] + value * load(taps[i] + at)
+        for i in range(count):
+            if first_tap + i < op.taps:
+                add_some(grad + (first_tap + i) * op.channels + c, sums[i], channels - c)
 
 
-cdef void scatter_taps(WindowOp op, const Plan* plan, Strip strip, const float* err) noexcept nogil:
+cdef void learn_filter(WindowOp op, const Strip* strip, Matrix err) noexcept nogil:
+    """spatial_grad[t, c] += sum over pixels i of err[i, c] * window[i, t, c]"""
+    cdef Py_ssize_t pixel, tap
+    for pixel from 0 <= pixel < strip.span.pixels by RUN:
+        for tap from 0 <= tap < op.taps by TAPS:
+            if op.taps - tap <= FEW_TAPS:
+                learn_taps(op, strip, err, pixel, tap, FEW_TAPS)
+            else:
+                learn_taps(op, strip, err, pixel, tap, TAPS)
+
+
+cdef void scatter_taps(WindowOp op, const Plan* plan, Strip strip, Matrix err) noexcept nogil:
     """err_window[i, t, c] += err[i, c] * weights[t, c]"""
-    cdef Py_ssize_t first, pixel, tap, c, at, channels = strip.span.channels
+    cdef Py_ssize_t first, pixel, tap, c, channels = strip.span.channels
     cdef const float* weights = plan.spatial + strip.span.channel
-    cdef float* target
+    cdef Py_ssize_t[PIXELS] corners
+    cdef vec errs[PIXELS]
     cdef vec weight
+    cdef float* target
+    cdef int i
     memset(strip.err_window, 0, plan.window_size * sizeof(float))
     for first from 0 <= first < strip.span.pixels by PIXELS:
         for c from 0 <= c < channels by LANES:
+            for i in range(PIXELS):  # a short last block adds zeros to its last pixel
+                pixel = min(first + i, strip.span.pixels - 1)
+                corners[i] = strip.pixel_offsets[pixel] + c
+                errs[i] = load(err.data + offset(err.rows, pixel) + c)
+                errs[i] = errs[i] if pixel == first + i else splat(0)
             for tap in range(op.taps):
                 weight = load_some(weights + tap * op.channels + c, channels - c)
                 target = strip.err_window + strip.tap_offsets[tap]
-                for pixel in range(first, min(first + PIXELS, strip.span.pixels)):
-                    at = strip.pixel_offsets[pixel] + c
-                    store(target + at, load(target + at) + weight * load(err + at))
+                for i in range(PIXELS):
+                    store(target + corners[i], load(target + corners[i]) + weight * errs[i])
 
 
-cdef void filter_backward(WindowOp op, const Plan* plan, Strip* strip) noexcept nogil:
-    """From the spread gradient, adds to the filter's gradient and writes `err_window`."""
-    cdef float* err = spread_err(op, plan, strip).data
+cdef void filter_backward(
+    WindowOp op, const Plan* plan, Strip* strip, Matrix err
+) noexcept nogil:
+    """Adds to the filter's gradient and writes `err_window`. `err`, the gradient by the depthwise
+    result, must be the spread one unless the operation `scatters`."""
     if strip.learning:
         learn_filter(op, strip, err)
-    if not plan.want_input:
-        return
-    if op.down.stride * op.across.stride >= 4:  # most of the spread gradient is zeros
+    if plan.want_input and scatters(op):
         scatter_taps(op, plan, strip[0], err)
-        return
+    elif plan.want_input:
+        gather_taps(op, plan, strip, err.data)
+
+
+cdef void gather_taps(WindowOp op, const Plan* plan, Strip* strip, float* err) noexcept nogil:
     cdef Py_ssize_t* offsets = as_table(strip.work[INPUT_OFFSETS])
     cdef Py_ssize_t image, line, i, start, count = 0, width = op.across.size, pitch = plan.pitch
     cdef Py_ssize_t top = strip.row * op.down.stride - op.down.before
@@ -175,34 +206,39 @@ cdef class Depthwise(WindowOp):
     def __init__(self, geometry, channels, filters, in_shape, out_shape):
         super().__init__(geometry, channels, filters, in_shape, out_shape)
         self.spatial_size = self.taps * channels
+        if scatters(self):  # with little overlap to keep in cache, whole rows stream best
+            self.compact = channels % LANES == 0 and channels <= STREAMING_BLOCK
+            self.forward_block = self.backward_block = STREAMING_BLOCK
+            wider = max(min(channels, STREAMING_BLOCK) // CHANNEL_BLOCK, 1)
+            self.forward_pixels = self.backward_pixels = max(self.forward_pixels // wider, 1)
 
     cdef void size_work(self, Plan* plan) noexcept:
         if plan.backward:
             size_backward_work(self, plan)
 
     cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
+        self.stage(plan, strip, strip.span.channel, strip.span.channels)
         cdef Filter job = forward_filter(
             self, plan, strip, strip.span.channel, strip.span.channels,
             row_major(output_of(self, plan, strip), self.filters),
         )
         job.bias = plan.bias + strip.span.channel if plan.bias else NULL
-        self.stage(plan, strip, strip.span.channel, strip.span.channels)
         apply_filter(job)
 
     cdef void begin_block(self, const Plan* plan, Strip* strip) noexcept nogil:
         memset(strip.work[SPREAD_ERR], 0, plan.work_sizes[SPREAD_ERR] * sizeof(float))
 
     cdef void backward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
-        cdef float* err = spread_err(self, plan, strip).data
+        cdef Matrix err = row_major(strip.err, plan.pitch)
         cdef Py_ssize_t i, c
-        for i in range(strip.span.pixels):
-            for c from 0 <= c < strip.span.channels by LANES:
-                memcpy(
-                    err + strip.pixel_offsets[i] + c, strip.err + i * plan.pitch + c, sizeof(vec)
-                )
+        if not scatters(self):
+            err = spread_err(self, plan, strip)
+            for i in range(strip.span.pixels):
+                for c from 0 <= c < strip.span.channels by LANES:
+                    store(err.data + offset(err.rows, i) + c, load(strip.err + i * plan.pitch + c))
         if strip.learning:
             self.stage(plan, strip, strip.span.channel, strip.span.channels)
-        filter_backward(self, plan, strip)
+        filter_backward(self, plan, strip, err)
 
 
 cdef class Separable(Convolution):
@@ -244,5 +280,6 @@ cdef class Separable(Convolution):
             self.stage(plan, strip, c, count)
             apply_filter(forward_filter(self, plan, strip, c, count, filtered))
             self.learn(plan, strip, filtered, NULL)
-        self.unmix(plan, strip, 0, strip.span.pixels, spread_err(self, plan, strip))
-        filter_backward(self, plan, strip)
+        cdef Matrix err = filtered if scatters(self) else spread_err(self, plan, strip)
+        self.unmix(plan, strip, 0, strip.span.pixels, err)
+        filter_backward(self, plan, strip, err)

@@ -8,6 +8,7 @@ from fastnn._kernels.memory cimport data_of, empty, floats
 from fastnn._kernels.parallel cimport Job
 from fastnn._kernels.random cimport subkey, uniform
 from fastnn._kernels.simd cimport (
+    CACHE_LINE,
     LANES,
     at_least,
     at_most,
@@ -17,10 +18,12 @@ from fastnn._kernels.simd cimport (
     less_equal,
     load,
     load_some,
+    outgrows_cache,
     prefetch,
     splat,
     store,
     store_some,
+    stream,
     vec,
 )
 from fastnn._kernels.vmath cimport exponential, hyperbolic_tangent, sigmoid
@@ -29,7 +32,6 @@ cnp.import_array()
 
 cdef enum:
     CHUNK = 4096  # floats in a work item
-    CACHE_LINE = 16
     AHEAD = 1024  # floats; the processor's own prefetching stops at each page
 
 cpdef enum Function:  # of a and b
@@ -64,17 +66,22 @@ cdef inline vec evaluate(Function function, vec a, vec b) noexcept nogil:
 
 
 cdef inline void map_run(
-    Function function, const float* a, const float* b, float* out, Py_ssize_t size
+    Function function, const float* a, const float* b, float* out, Py_ssize_t size, bint streams
 ) noexcept nogil:
     cdef Py_ssize_t i, j, whole = size - size % CACHE_LINE
     cdef vec value
     for i from 0 <= i < whole by CACHE_LINE:
         for j from 0 <= j < CACHE_LINE by LANES:
-            store(out + i + j, evaluate(function, load(a + i + j), load(b + i + j)))
+            value = evaluate(function, load(a + i + j), load(b + i + j))
+            if streams:
+                stream(out + i + j, value)
+            else:
+                store(out + i + j, value)
         prefetch(a + i + AHEAD)
         if function >= RELU_GRADIENT:
             prefetch(b + i + AHEAD)
-        prefetch(out + i + AHEAD)
+        if not streams:
+            prefetch(out + i + AHEAD)
     for i from whole <= i < size by LANES:
         value = evaluate(function, load_some(a + i, size - i), load_some(b + i, size - i))
         store_some(out + i, value, size - i)
@@ -90,10 +97,11 @@ cdef class Mapping(Job):
 
     cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
         cdef Py_ssize_t at = item * CHUNK, size = min(self.size - at, CHUNK)
+        cdef bint streams = outgrows_cache(self.size)
         cdef int function
         for function in range(<int>SUM + 1):  # unrolled, this gives each function a loop of its own
             if function == self.function:
-                map_run(<Function>function, self.a + at, self.b + at, self.out + at, size)
+                map_run(<Function>function, self.a + at, self.b + at, self.out + at, size, streams)
 
 
 def apply(Function function, a not None, b=None):

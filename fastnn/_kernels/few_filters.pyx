@@ -13,6 +13,7 @@ from fastnn._kernels.gemm cimport (
     Matrix,
     Product,
     every,
+    from_row,
     listed,
     multiply,
     padded_rows,
@@ -24,10 +25,11 @@ from fastnn._kernels.memory cimport data_of, empty
 from fastnn._kernels.operand cimport Span, padded
 from fastnn._kernels.simd cimport LANES
 from fastnn._kernels.spread cimport margin, spread, used_size
-from fastnn._kernels.window cimport Plan, Strip, WindowOp, as_table, output_of
+from fastnn._kernels.window cimport Plan, Strip, WindowOp, as_table, output_of, patches
 
 cdef enum:
     CHANNEL_BLOCK = 64
+    STREAMING_BLOCK = 1024  # with no overlap to keep in cache, whole rows stream best
     WINDOW_FLOATS = 65536
 
 cdef enum:  # the work buffers
@@ -35,11 +37,12 @@ cdef enum:  # the work buffers
 
 
 def has_few_filters(geometry, Py_ssize_t channels, Py_ssize_t filters):
-    """Strides count against it, since the way back also visits the pixels that they skip."""
+    """Strides count against it, since both products on the way back visit the pixels that they
+    skip. So do channels that leave a vector partly empty, and sums too short to repay their end."""
     cdef Py_ssize_t skip = geometry.stride[0] * geometry.stride[1]
-    if geometry.kernel[0] == 1:  # with little to sum, it takes more to pay
-        return 4 * filters * skip <= LANES and channels >= 4 * LANES * filters
-    return 2 * filters * skip <= LANES <= channels
+    cdef Py_ssize_t depth = geometry.kernel[0] * geometry.kernel[1] * channels
+    cdef Py_ssize_t cost = filters * (1 + 2 * skip) * padded(channels)
+    return 2 * filters <= LANES and cost <= 2 * LANES * channels and depth >= 2 * LANES * filters
 
 
 cdef void exchange(
@@ -63,12 +66,13 @@ cdef class FewFilters(WindowOp):
     def __init__(self, geometry, channels, filters, in_shape, out_shape):
         super().__init__(geometry, channels, filters, in_shape, out_shape)
         self.mixing_size, self.must_pack = self.taps * channels * filters, True
-        self.forward_window, self.backward_block = channels, CHANNEL_BLOCK
+        self.forward_window = channels
+        self.backward_block = CHANNEL_BLOCK if self.down.extra else STREAMING_BLOCK
         inputs = self.down.stride * self.across.stride
         self.forward_pixels = max(WINDOW_FLOATS // 2 // (padded(channels) * inputs), 1)
         # Each strip also goes back through the lines that it shares, so strips are tall.
         self.backward_pixels = max(
-            WINDOW_FLOATS // 2 // (CHANNEL_BLOCK * inputs),
+            WINDOW_FLOATS // 2 // (min(padded(channels), self.backward_block) * inputs),
             2 * self.down.extra // self.down.stride * self.across.out,
         )
 
@@ -90,15 +94,15 @@ cdef class FewFilters(WindowOp):
 
     cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
         cdef Py_ssize_t pitch = padded(self.channels)
-        cdef const Py_ssize_t* patches = strip.pixel_offsets + strip.wanted.pixel - strip.span.pixel
+        self.stage(plan, strip, 0, self.channels)
+        cdef Matrix inputs = Matrix(strip.window, patches(strip), listed(strip.tap_offsets))
         cdef Dots dots = Dots(
             strip.wanted.pixels, self.filters, self.taps, pitch,
-            Matrix(strip.window, listed(patches), listed(strip.tap_offsets)),
+            from_row(inputs, strip.wanted.pixel - strip.span.pixel),
             Matrix(<float*>plan.packed, every(pitch), every(self.filters * pitch)),
             row_major(output_of(self, plan, strip), self.filters),
             plan.bias,
         )
-        self.stage(plan, strip, 0, self.channels)
         dot_products(&dots)
 
     cdef void begin_block(self, const Plan* plan, Strip* strip) noexcept nogil:

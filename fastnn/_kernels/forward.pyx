@@ -7,7 +7,7 @@ cimport numpy as cnp
 from libc.string cimport memset
 
 from fastnn._kernels.memory cimport data_of, empty, floats, is_pooled
-from fastnn._kernels.operand cimport Choices, Operand, Span, add_moments, read
+from fastnn._kernels.operand cimport Choices, Operand, Span, add_moments, read, suits_streaming
 from fastnn._kernels.parallel cimport Job
 from fastnn._kernels.simd cimport LANES, PANEL, ceil_div, prefetch, round_up
 from fastnn._kernels.strips cimport ITEMS, Pass
@@ -117,6 +117,7 @@ def forward(
         plan.chosen_taps = floats(choices.taps, pixels * op.filters)
     if not pixels:
         return out, np.zeros((3, op.filters)) if want_moments else None
+    plan.streams = suits_streaming(pixels, op.filters) and addend is None and not want_moments
     job.cut(weights, want_moments, False)
     if want_moments:
         partial = empty((job.groups, 2, op.filters, 2))  # room for float64

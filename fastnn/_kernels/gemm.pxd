@@ -35,6 +35,7 @@ cdef struct Product:
     Matrix c  # with adjacent columns
     const float* bias  # (columns,) or NULL
     bint accumulate
+    bint along_b  # whether `b` has long rows that are used only once, and so best read in order
     Lookahead* ahead  # or NULL
 
 cdef void multiply(const Product* product) noexcept nogil
@@ -62,6 +63,14 @@ cdef inline Matrix row_major(const float* data, Py_ssize_t pitch) noexcept nogil
 
 cdef inline Matrix transposed(Matrix matrix) noexcept nogil:
     return Matrix(matrix.data, matrix.columns, matrix.rows)
+
+
+cdef inline Matrix from_row(Matrix matrix, Py_ssize_t row) noexcept nogil:
+    if matrix.rows.table:
+        matrix.rows.table += row
+    else:
+        matrix.data += row * matrix.rows.step
+    return matrix
 
 
 cdef inline Panels padded_rows(const float* data, Py_ssize_t pitch) noexcept nogil:
@@ -95,7 +104,7 @@ cdef inline Py_ssize_t pitch_for(Py_ssize_t columns) noexcept nogil:
 cdef inline Product product_of(
     Py_ssize_t rows, Py_ssize_t columns, Py_ssize_t depth, Matrix a, Panels b, Matrix c
 ) noexcept nogil:
-    return Product(rows, columns, depth, a, b, c, NULL, False, NULL)
+    return Product(rows, columns, depth, a, b, c, NULL, False, False, NULL)
 
 
 cdef inline void expect(Lookahead* ahead, const float* start, Py_ssize_t size) noexcept nogil:

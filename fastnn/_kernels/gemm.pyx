@@ -2,11 +2,12 @@
 
 A product runs on one thread; callers cut their work into blocks that fit L2. Its left operand is
 read through offset tables, so a transposed matrix or an image's patches need no copy. Each element
-is summed in an order that depends only on the depth.
+is summed in an order that depends only on the depth, and on `along_b`.
 """
 
 from fastnn._kernels.parallel cimport Job
 from fastnn._kernels.simd cimport (
+    CACHE_LINE,
     LANES,
     PANEL,
     TILE_ROWS,
@@ -24,7 +25,8 @@ from fastnn._kernels.simd cimport (
 
 cdef enum:
     DEPTH_BLOCK = 768  # most rows of a panel that are used at a time; L2 feeds them fast enough
-    CACHE_LINE = 16  # floats
+    FEW_STREAMS = 16  # rows that a processor can fetch side by side
+    LONG_ROW = 256  # floats
 
 cdef struct Tile:
     const float* a[TILE_ROWS]
@@ -143,6 +145,27 @@ cdef inline void sweep_rows(const Product* product, Tile* tile, Py_ssize_t colum
 
 
 cdef void multiply(const Product* product) noexcept nogil:
+    """A shallow product, or one with few rows, is mostly the traffic of one large matrix. That is
+    then walked along its rows, a few at a time."""
+    cdef Product part = product[0]
+    cdef Py_ssize_t first
+    if product.columns > LONG_ROW and product.depth <= FEW_STREAMS:
+        for first from 0 <= first < product.rows by TILE_ROWS:
+            part.rows = min(product.rows - first, TILE_ROWS)
+            part.a, part.c = from_row(product.a, first), from_row(product.c, first)
+            multiply_by_panels(&part)
+    elif product.along_b:
+        for first from 0 <= first < product.depth by FEW_STREAMS:
+            part.depth = min(product.depth - first, FEW_STREAMS)
+            part.a = transposed(from_row(transposed(product.a), first))
+            part.b.data = product.b.data + first * product.b.row_step
+            multiply_by_panels(&part)
+            part.bias, part.accumulate = NULL, True
+    else:
+        multiply_by_panels(product)
+
+
+cdef void multiply_by_panels(const Product* product) noexcept nogil:
     cdef Py_ssize_t[DEPTH_BLOCK] offsets
     cdef Py_ssize_t blocks = ceil_div(product.depth, DEPTH_BLOCK)
     cdef Py_ssize_t panel, block, column, first, k

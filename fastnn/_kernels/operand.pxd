@@ -3,6 +3,7 @@ from numpy cimport ndarray
 
 from fastnn._kernels.axis cimport Axis
 from fastnn._kernels.simd cimport (
+    CACHE_LINE,
     LANES,
     add_some,
     at_least,
@@ -10,6 +11,7 @@ from fastnn._kernels.simd cimport (
     less_equal,
     load,
     load_some,
+    outgrows_cache,
     round_up,
     splat,
     store,
@@ -34,6 +36,7 @@ cdef struct Source:
     const float* affine  # rows mean, scale, shift and gain, each padded with zeros; or NULL
     Py_ssize_t channels
     bint relu
+    bint streams  # whether `read` writes past the caches
 
 cdef struct Span:
     # A block of a (pixels, channels) matrix. Its first channel starts a vector.
@@ -44,6 +47,7 @@ cdef struct Sink:
     float* data  # or NULL
     const float* addend  # added last; or NULL
     float* sums  # padded rows sum(g) and sum(g * (x - mean)), for batch norm; or NULL
+    bint streams  # whether plain copies to `data` go past the caches
 
 cdef struct Lanes:
     # A forward Source's operations on one vector of channels, and the Sink's sums so far.
@@ -84,6 +88,15 @@ cdef inline Py_ssize_t padded(Py_ssize_t channels) noexcept nogil:
 cdef inline bint is_thin(Py_ssize_t channels) noexcept nogil:
     """Whether a vector holds several pixels. Unpadded rows are then folded into longer ones."""
     return 2 * channels <= LANES
+
+
+cdef inline bint suits_streaming(Py_ssize_t pixels, Py_ssize_t channels) noexcept nogil:
+    return outgrows_cache(pixels * channels) and channels % CACHE_LINE == 0
+
+
+cdef inline bint is_plain(const Source* source) noexcept nogil:
+    """Whether a forward Source's values are just its data."""
+    return not (source.affine or source.relu)
 
 
 cdef inline void repeat_row(const float* row, Py_ssize_t channels, float* target) noexcept nogil:

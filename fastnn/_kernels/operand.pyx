@@ -16,6 +16,7 @@ from fastnn._kernels.simd cimport (
     splat,
     store,
     store_some,
+    stream,
     vec,
 )
 
@@ -50,7 +51,7 @@ cdef class Operand:
         cdef Py_ssize_t pooled
         source.data = floats(self.data, pixels * channels)
         source.affine = floats(self.affine, (3 if self.err is None else 4) * padded(channels))
-        source.channels, source.relu = channels, self.relu
+        source.channels, source.relu, source.streams = channels, self.relu, False
         if self.choices is None:
             source.err, source.route.taps = floats(self.err, pixels * channels), NULL
         else:
@@ -66,7 +67,7 @@ cdef Source pending(ndarray affine, bint relu, Py_ssize_t channels) except *:
     cdef Source source
     source.data = source.err = source.route.taps = NULL
     source.affine = floats(affine, 3 * padded(channels))
-    source.channels, source.relu = channels, relu
+    source.channels, source.relu, source.streams = channels, relu, False
     return source
 
 
@@ -84,12 +85,22 @@ cdef inline void read_as(
     cdef vec floor = splat(0 if source.relu else -INFINITY)
     cdef vec value
     cdef Py_ssize_t _pixel, c, ahead = pixels_ahead(source.channels)
+    if not whole:  # the loop below, without its overhead
+        for _pixel in range(span.pixels):
+            value = value_at(&source, at, span.channels, affine, row, has_affine, has_err)
+            store_some(target, at_least(value, floor), room)
+            prefetch(source.data + at + AHEAD)
+            at, target = at + source.channels, target + pitch
+        return
     for _pixel in range(span.pixels):
         for c from 0 <= c < whole by LANES:
             value = value_at(&source, at + c, LANES, affine + c, row, has_affine, has_err)
-            store(target + c, at_least(value, floor))
+            if source.streams:
+                stream(target + c, at_least(value, floor))
+            else:
+                store(target + c, at_least(value, floor))
+                prefetch(target + c + ahead * pitch)
             prefetch(source.data + at + c + ahead * source.channels)
-            prefetch(target + c + ahead * pitch)
             if has_err:
                 prefetch(source.err + at + c + ahead * source.channels)
         if whole < span.channels:
@@ -213,8 +224,22 @@ cdef inline void write_column(
     add_sums(&lanes, sink, source.channels, c, left)
 
 
-cdef inline bint is_plain(const Source* source, const Sink* sink) noexcept nogil:
-    return not (source.affine or source.relu or sink.addend)
+cdef inline void copy_rows(
+    const float* rows, Py_ssize_t pitch, Span span, Sink sink, Py_ssize_t channels
+) noexcept nogil:
+    cdef Py_ssize_t i, c, left, ahead = pixels_ahead(channels) * channels
+    cdef float* target = sink.data + span.pixel * channels + span.channel
+    if pitch == channels == span.channels:  # one long row
+        span.pixels, span.channels = 1, span.pixels * channels
+    for i in range(span.pixels):
+        for c from 0 <= c < span.channels by LANES:
+            left = span.channels - c
+            if sink.streams:
+                stream(target + c, load(rows + i * pitch + c))
+            else:
+                prefetch(target + c + ahead)
+                store_some(target + c, load_some(rows + i * pitch + c, left), left)
+        target += channels
 
 
 cdef void write_gradient(
@@ -223,24 +248,20 @@ cdef void write_gradient(
     """Sends `err`, the gradient by a span of `source` in rows `pitch` apart, to `sink`."""
     cdef Py_ssize_t i, rows, fold, channels = source.channels, at = span.pixel * channels
     cdef float[5 * LANES] affine
-    cdef float[2 * LANES] sums, repeated
+    cdef float[2 * LANES] sums
     cdef Source wide
     cdef Sink wide_sink
-    if pitch == channels == span.channels and is_plain(source, sink):  # one long row
-        rows = span.pixels * channels
-        copy_rows(err, 0, Span(0, 1, 0, rows), sink.data + at if sink.data else NULL, rows)
+    if is_plain(source) and not sink.addend:
+        if sink.data:
+            copy_rows(err, pitch, span, sink[0], channels)
         return
-    if is_thin(channels) and pitch <= channels and span.pixels >= 2 * LANES:
+    if is_thin(channels) and pitch == channels and span.pixels >= 2 * LANES:
         wide, fold = folded(source, span.pixel, affine), LANES // channels
         rows = span.pixels // fold
         wide_sink.data = sink.data + at if sink.data else NULL
         wide_sink.addend, wide_sink.sums = sink.addend + at if sink.addend else NULL, sums
         memset(sums, 0, sizeof(sums))
-        repeat_row(err, channels, repeated)
-        write_rows(
-            &wide, &wide_sink, Span(0, rows, 0, wide.channels), err if pitch else repeated,
-            pitch * fold,
-        )
+        write_rows(&wide, &wide_sink, Span(0, rows, 0, wide.channels), err, wide.channels)
         for i in range(wide.channels if sink.sums else 0):
             sink.sums[i % channels] += sums[i]
             sink.sums[LANES + i % channels] += sums[LANES + i]
@@ -249,28 +270,12 @@ cdef void write_gradient(
     write_rows(source, sink, span, err, pitch)
 
 
-cdef inline void copy_rows(
-    const float* rows, Py_ssize_t pitch, Span span, float* data, Py_ssize_t channels
-) noexcept nogil:
-    cdef Py_ssize_t i, c, left, ahead = pixels_ahead(channels) * channels
-    cdef float* target
-    for i in range(span.pixels if data else 0):
-        target = data + (span.pixel + i) * channels + span.channel
-        for c from 0 <= c < span.channels by LANES:
-            prefetch(target + c + ahead)
-            left = span.channels - c
-            store_some(target + c, load_some(rows + i * pitch + c, left), left)
-
-
 cdef void write_rows(
     const Source* source, const Sink* sink, Span span, const float* err, Py_ssize_t pitch
 ) noexcept nogil:
     cdef Py_ssize_t first, count, c, whole = span.channels - span.channels % LANES
     cdef Py_ssize_t run = min(max(2 * pixels_ahead(source.channels), 6), RUN)
     cdef const float* rows
-    if is_plain(source, sink):
-        copy_rows(err, pitch, span, sink.data, source.channels)
-        return
     for first from 0 <= first < span.pixels by run:
         count = min(span.pixels - first, run)
         rows = err + first * pitch

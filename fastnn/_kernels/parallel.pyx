@@ -21,6 +21,7 @@ cdef extern from "simd.h" nogil:
     int omp_get_max_threads()
     int omp_get_num_threads()
     int omp_get_thread_num()
+    void finish_streams()
     void stop_workers()
     void wait_for_team()
     Py_ssize_t take_ticket(Py_ssize_t* counter)
@@ -173,6 +174,7 @@ cdef void work_on_shares(
             if item >= items * (owner + 1) // threads:
                 break
             job.work(item, scratch)
+    finish_streams()
 
 
 def release_scratch():

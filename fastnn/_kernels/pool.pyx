@@ -18,10 +18,12 @@ from fastnn._kernels.operand cimport (
     is_thin,
     lanes_of,
     read,
+    repeat_row,
     value_of,
     write_gradient,
 )
 from fastnn._kernels.simd cimport (
+    CACHE_LINE,
     LANES,
     at_least,
     ceil_div,
@@ -99,7 +101,7 @@ cdef inline void pool_patch(
     cdef Py_ssize_t c, end = span.channel + span.channels, whole = end - span.channels % LANES
     if side:  # a constant, which unrolls the loops
         patch.rows = patch.columns = side
-        for c from 0 <= c < 2 * patch.pitch by 16:
+        for c from 0 <= c < 2 * patch.pitch by CACHE_LINE:
             prefetch(patch.first + (side - 2) * patch.line + c + AHEAD)
             prefetch(patch.first + (side - 1) * patch.line + c + AHEAD)
     for c from span.channel <= c < whole by LANES:
@@ -111,6 +113,14 @@ cdef inline void pool_patch(
         average(plan, patch, at, whole, end - whole)
     elif whole < end:
         choose_maximum(plan, patch, at, whole, end - whole)
+
+
+cdef inline void fetch_below(WindowOp op, Patch patch) noexcept nogil:
+    """The inputs that the next row of outputs adds, as far as no neighbour fetches them."""
+    cdef Py_ssize_t i, c
+    for i in range(max(patch.rows, op.down.stride), patch.rows + op.down.stride):
+        for c from 0 <= c < min(op.across.stride, patch.columns) * patch.pitch by CACHE_LINE:
+            prefetch(patch.first + i * patch.line + c)
 
 
 cdef inline void pool_strip(WindowOp op, Plan plan, Strip* strip, bint averages) noexcept nogil:
@@ -134,6 +144,7 @@ cdef inline void pool_strip(WindowOp op, Plan plan, Strip* strip, bint averages)
                 elif rows.count == columns.count == 3:
                     pool_patch(&plan, patch, at, strip.span, averages, 3)
                 else:
+                    fetch_below(op, patch)
                     pool_patch(&plan, patch, at, strip.span, averages, 0)
                 at += patch.pitch
 
@@ -207,7 +218,7 @@ cdef class AveragePool(WindowOp):
 
 
 cdef class GlobalAverage(WindowOp):
-    """The mean of whole images, or of whole rows. It sums runs that fit L1, and those in float64."""
+    """The mean of whole images or rows. It sums runs that fit L1, and those in float64."""
 
     def __init__(self, geometry, channels, filters, in_shape, out_shape):
         super().__init__(geometry, channels, filters, in_shape, out_shape)
@@ -249,12 +260,22 @@ cdef class GlobalAverage(WindowOp):
                 out[output * self.filters + c] = totals[c] * share
 
     cdef void backward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
-        cdef Span span = Span(0, self.taps, strip.span.channel, strip.span.channels)
-        cdef Py_ssize_t output, c
+        """All pixels get the same gradient: one row of it serves, or for thin channels one run."""
+        cdef Span span = strip.span
+        cdef Py_ssize_t output, first, c, pitch = self.compact * self.channels
+        cdef Py_ssize_t most = min(RUN_FLOATS // 4 // pitch, self.taps) if pitch else self.taps
         cdef float share = 1.0 / self.taps
-        cdef float* err = strip.work[1]
+        cdef float* err = strip.work[0]
+        cdef vec repeated
         for output in range(strip.span.pixels):
             for c in range(span.channels):
                 err[c] = strip.err[output * plan.err_pitch + c] * share
-            span.pixel = (strip.span.pixel + output) * self.taps
-            write_gradient(&plan.x, &strip.sink, span, err, 0)
+            if pitch:
+                repeat_row(err, pitch, err)
+                repeated = load(err)
+                for c from 0 <= c < most * pitch by LANES // pitch * pitch:
+                    store(err + c, repeated)
+            for first from 0 <= first < self.taps by most:
+                span.pixel = (strip.span.pixel + output) * self.taps + first
+                span.pixels = min(self.taps - first, most)
+                write_gradient(&plan.x, &strip.sink, span, err, pitch)

@@ -1,7 +1,7 @@
 """Adds the gradient that comes back through a max-pool to a span of its input: see `Route`."""
 
 from fastnn._kernels.axis cimport Axis
-from fastnn._kernels.operand cimport Source, Span, padded
+from fastnn._kernels.operand cimport Source, Span, is_thin, padded
 from fastnn._kernels.simd cimport (
     LANES,
     add_some,
@@ -77,9 +77,15 @@ cdef inline void add_to_chosen(
     cdef const float* taps = source.route.taps + output * source.channels + span.channel
     cdef const float* err = source.route.err + output * source.channels + span.channel
     cdef const float* gains = gains_of(source, span)
-    cdef Py_ssize_t first, c, left
+    cdef Py_ssize_t first, c, left, pixel
     cdef unsigned long long inside, bits
     cdef vec pixels
+    if is_thin(span.channels):
+        for c in range(span.channels):
+            pixel = corner + <Py_ssize_t>taps[c]
+            if <size_t>pixel < <size_t>span.pixels:
+                target[pixel * pitch + c] += err[c] * gains[c] if gains else err[c]
+        return
     for first from 0 <= first < span.channels by 64:  # a branch for each channel would mispredict
         inside = 0
         for c from first <= c < min(first + 64, span.channels) by LANES:

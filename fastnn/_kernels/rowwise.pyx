@@ -17,8 +17,11 @@ from fastnn._kernels.simd cimport (
     lane_max,
     lane_sum,
     less_equal,
+    load,
     load_some,
+    prefetch,
     splat,
+    store,
     store_some,
     vec,
 )
@@ -35,6 +38,17 @@ cdef struct Row:
     float* out
     Py_ssize_t size
     float scale
+
+cdef struct Powers:
+    # Of exp(a - top). The last vector stays here, since a partial store is slow to read back.
+    vec top, end
+    Py_ssize_t last  # where `end` starts
+    double total, along  # the sum, and the dot product with b
+
+cdef enum Form:  # of a result, from a power p and two numbers of its row
+    SCALED  # p * scale
+    TIMES_CENTRED  # p * scale * (b - other)
+    MINUS_SCALED  # p * scale - b * other
 
 ctypedef float (*RowFunction)(Row row) noexcept nogil  # writes row.out; may return a number too
 
@@ -67,37 +81,47 @@ cdef tuple map_rows(RowFunction function, a, b, float scale=1):
     return out, numbers
 
 
-cdef inline vec exponentiate(Row row, double* total) noexcept nogil:
-    """out = exp(a - max(a)). Gives the maximum, and the sum of `out`."""
-    cdef vec value, subtotal, top = splat(-INFINITY)
-    cdef Py_ssize_t i, start
-    for i from 0 <= i < row.size by LANES:
-        value = load_some(row.a + i, row.size - i)
-        top = at_least(top, choose(first_lanes(row.size - i), value, top))  # exp keeps a NaN
-    top = lane_max(top)
-    total[0] = 0
-    for start from 0 <= start < row.size by CHUNK:
-        subtotal = splat(0)
-        for i from start <= i < min(start + CHUNK, row.size) by LANES:
-            value = exponential(load_some(row.a + i, row.size - i) - top)
-            value = choose(first_lanes(row.size - i), value, splat(0))
-            store_some(row.out + i, value, row.size - i)
-            subtotal = subtotal + value
-        total[0] += first_lane(lane_sum(subtotal))
-    return top
+cdef inline Powers exponentiate(Row row) noexcept nogil:
+    """Writes exp(a - max(a)) to `out`, but for its last vector."""
+    cdef Powers powers
+    cdef Py_ssize_t i, start, last = (row.size - 1) // LANES * LANES, left = row.size - last
+    cdef vec end = choose(first_lanes(left), load_some(row.a + last, left), splat(-INFINITY))
+    cdef vec value, total, along, top = end, other_top = end
+    for i from 0 <= i < last by LANES:  # two maxima take turns; exp keeps a NaN that they drop
+        top, other_top = other_top, at_least(top, load(row.a + i))
+        prefetch(row.out + i)
+    top = lane_max(at_least(top, other_top))
+    powers.top, powers.end, powers.last = top, exponential(end - top), last
+    total, along = powers.end, powers.end * load_some(row.b + last, left)
+    powers.total = powers.along = 0
+    for start from 0 <= start <= last by CHUNK:
+        for i from start <= i < min(start + CHUNK, last) by LANES:
+            value = exponential(load(row.a + i) - top)
+            store(row.out + i, value)
+            total, along = total + value, along + value * load(row.b + i)
+            prefetch(row.a + row.size + i)
+            prefetch(row.b + row.size + i)
+        powers.total += first_lane(lane_sum(total))
+        powers.along += first_lane(lane_sum(along))
+        total = along = splat(0)
+    return powers
 
 
-cdef inline void combine(
-    Row row, const float* x, float x_scale, const float* y, float y_scale
+cdef inline vec combined(Form form, vec power, vec b, vec scale, vec other) noexcept nogil:
+    if form == SCALED:
+        return power * scale
+    return power * scale * (b - other) if form == TIMES_CENTRED else power * scale - b * other
+
+
+cdef inline void finish(
+    Row row, Powers powers, Form form, float scale, float other
 ) noexcept nogil:
-    """out = x * x_scale + y * y_scale"""
-    cdef Py_ssize_t i
-    cdef vec value
-    for i from 0 <= i < row.size by LANES:
-        value = load_some(x + i, row.size - i) * splat(x_scale)
-        if y:
-            value = value + load_some(y + i, row.size - i) * splat(y_scale)
-        store_some(row.out + i, value, row.size - i)
+    cdef Py_ssize_t i, left = row.size - powers.last
+    cdef vec b, first = splat(scale), second = splat(other)
+    for i from 0 <= i < powers.last by LANES:
+        store(row.out + i, combined(form, load(row.out + i), load(row.b + i), first, second))
+    b = load_some(row.b + powers.last, left)
+    store_some(row.out + powers.last, combined(form, powers.end, b, first, second), left)
 
 
 cdef inline double dot(const float* x, const float* y, Py_ssize_t size) noexcept nogil:
@@ -118,35 +142,30 @@ cdef inline double dot(const float* x, const float* y, Py_ssize_t size) noexcept
 
 
 cdef float softmax_row(Row row) noexcept nogil:
-    cdef double total
-    exponentiate(row, &total)
-    combine(row, row.out, 1 / total, NULL, 0)
+    cdef Powers powers = exponentiate(row)
+    finish(row, powers, SCALED, 1 / powers.total, 0)
     return 0
 
 
 cdef float softmax_gradient_row(Row row) noexcept nogil:
-    cdef double total
-    exponentiate(row, &total)
-    cdef float share = 1 / total, mean_err = dot(row.out, row.b, row.size) / total
-    cdef Py_ssize_t i
-    for i in range(row.size):
-        row.out[i] = row.out[i] * share * (row.b[i] - mean_err)
+    cdef Powers powers = exponentiate(row)
+    finish(row, powers, TIMES_CENTRED, 1 / powers.total, powers.along / powers.total)
     return 0
 
 
 cdef float cross_entropy_row(Row row) noexcept nogil:
-    cdef double total
-    cdef vec target, top = exponentiate(row, &total), weight = splat(0), gap = splat(0)
+    cdef Powers powers = exponentiate(row)
+    cdef vec target, weight = splat(0), gap = splat(0)
     cdef vec shortfall
     cdef Py_ssize_t i
     for i from 0 <= i < row.size by LANES:
         target = load_some(row.b + i, row.size - i)
-        shortfall = target * (top - load_some(row.a + i, row.size - i))
+        shortfall = target * (powers.top - load_some(row.a + i, row.size - i))
         weight = weight + target
         gap = gap + choose(less_equal(target, splat(0)), splat(0), shortfall)  # a logit may be -inf
     cdef float total_weight = first_lane(lane_sum(weight))
-    combine(row, row.out, row.scale * total_weight / total, row.b, -row.scale)
-    return first_lane(lane_sum(gap)) + total_weight * log1p(total - 1)
+    finish(row, powers, MINUS_SCALED, row.scale * total_weight / powers.total, row.scale)
+    return first_lane(lane_sum(gap)) + total_weight * log1p(powers.total - 1)
 
 
 cdef inline double inverse_length(Row row) noexcept nogil:

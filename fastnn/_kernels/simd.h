@@ -122,6 +122,8 @@ INLINE vec load_bytes(const uint8_t *p) { return to_float((ivec){p[0], p[1], p[2
 INLINE vec at_least(vec x, vec low) { return X86(max)(low, x); }
 INLINE vec at_most(vec x, vec high) { return X86(min)(high, x); }
 INLINE vec square_root(vec x) { return X86(sqrt)(x); }
+INLINE void stream(float *p, vec v) { X86(stream)(p, v); }
+INLINE void finish_streams(void) { _mm_sfence(); }
 #define FLUSH_TO_ZERO 0x8040 /* MXCSR: flush results, and read subnormal inputs as zero */
 INLINE uint64_t float_mode(void) { return _mm_getcsr(); }
 INLINE void set_float_mode(uint64_t mode) { _mm_setcsr(mode); }
@@ -129,6 +131,8 @@ INLINE void set_float_mode(uint64_t mode) { _mm_setcsr(mode); }
 INLINE vec at_least(vec x, vec low) { return choose(x < low, low, x); }
 INLINE vec at_most(vec x, vec high) { return choose(x > high, high, x); }
 INLINE vec square_root(vec x) { return vsqrtq_f32(x); }
+INLINE void stream(float *p, vec v) { store(p, v); } /* Arm cores notice whole lines themselves */
+INLINE void finish_streams(void) {}
 #define FLUSH_TO_ZERO (1 << 24) /* FPCR.FZ */
 INLINE uint64_t float_mode(void) {
     uint64_t mode;

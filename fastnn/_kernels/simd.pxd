@@ -18,6 +18,7 @@ cdef extern from "simd.h" nogil:
 
     vec load(const float* source)
     void store(float* target, vec value)
+    void stream(float* target, vec value)  # stores past the caches; aligned, whole lines only
     vec load_part(const float* source, int count)  # count < LANES; the other lanes are 0
     void store_part(float* target, vec value, int count)
     vec load_bytes(const unsigned char* source)  # LANES of them
@@ -43,6 +44,14 @@ cdef extern from "simd.h" nogil:
     vec square_root(vec value)
     unsigned long long lane_bits(mask condition)  # bit i is lane i
     size_t lowest_bit(unsigned long long bits)  # the position of the lowest 1; there must be one
+
+cdef enum:
+    CACHE_LINE = 16  # floats
+
+
+cdef inline bint outgrows_cache(Py_ssize_t floats) noexcept nogil:
+    """Whether to `stream` an array, which spares reading each line before it is written."""
+    return floats >= 3 << 20
 
 
 cdef inline Py_ssize_t ceil_div(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
@@ -73,11 +82,6 @@ cdef inline mask first_lanes(Py_ssize_t left) noexcept nogil:
     return less(to_float(lane_numbers()), splat(<float>left))
 
 
-cdef inline vec maximum(vec a, vec b) noexcept nogil:
-    """NaN if either is."""
-    return choose(is_nan(b), b, at_least(a, b))
-
-
 cdef inline vec lane_sum(vec value) noexcept nogil:
     """The sum of all lanes, in every lane."""
     cdef int width = LANES
@@ -88,10 +92,10 @@ cdef inline vec lane_sum(vec value) noexcept nogil:
 
 
 cdef inline vec lane_max(vec value) noexcept nogil:
-    """The largest lane, in every lane."""
+    """The largest lane, in every lane. A NaN may or may not win."""
     cdef int width = LANES
     while width > 1:
-        value = maximum(zip_low(value, value), zip_high(value, value))
+        value = at_least(zip_low(value, value), zip_high(value, value))
         width //= 2
     return value
 

@@ -12,6 +12,15 @@ cdef inline Py_ssize_t margin(WindowOp op, const Plan* plan) noexcept nogil:
     return (down.kernel - 1) * down.dilation * plan.width + (across.kernel - 1) * across.dilation
 
 
+cdef inline Py_ssize_t spread_size(WindowOp op, const Plan* plan) noexcept nogil:
+    return margin(op, plan) * plan.pitch + plan.window_size
+
+
+cdef inline float* spread_in(float* buffer, WindowOp op, const Plan* plan) noexcept nogil:
+    """Where the window's first pixel lies in a buffer of `spread_size` floats."""
+    return buffer + margin(op, plan) * plan.pitch
+
+
 cdef inline Py_ssize_t used_size(WindowOp op, const Plan* plan, const Strip* strip) noexcept nogil:
     """The pixels of the window that this strip fills."""
     return strip.images * (strip.rows * op.down.stride + op.down.extra) * plan.width

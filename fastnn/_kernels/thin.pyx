@@ -7,9 +7,9 @@ from libc.string cimport memset
 
 from fastnn._kernels.conv cimport Convolution
 from fastnn._kernels.gemm cimport Matrix, every
-from fastnn._kernels.operand cimport repeat_row
+from fastnn._kernels.operand cimport is_thin, repeat_row
 from fastnn._kernels.simd cimport LANES, load, load_some, splat, store, store_some, vec
-from fastnn._kernels.spread cimport margin, spread, used_size
+from fastnn._kernels.spread cimport spread, spread_in, spread_size, used_size
 from fastnn._kernels.window cimport Plan, Strip, WindowOp, output_of, patches
 
 cdef enum:
@@ -23,8 +23,8 @@ cdef enum:  # the work buffers; the first is Convolution's
 
 
 def has_thin_channels(geometry, Py_ssize_t channels):
-    """Whether a vector holds more pixels than the strides make a depthwise filter skip."""
-    return LANES // channels >= max(geometry.stride[0] * geometry.stride[1], 2)
+    """Whether a vector holds enough pixels to make up for those that the strides skip."""
+    return is_thin(channels) and 2 * (LANES // channels) >= geometry.stride[0] * geometry.stride[1]
 
 
 cdef void filter_row(
@@ -125,12 +125,8 @@ cdef void become_thin(WindowOp op) noexcept:
 
 cdef void size_thin_work(WindowOp op, Plan* plan) noexcept:
     plan.work_sizes[WEIGHTS] = (2 * op.taps + 1 + SIDE_BY_SIDE) * LANES
-    plan.work_sizes[SPREAD_ERR] = plan.backward * (margin(op, plan) * plan.pitch + plan.window_size)
+    plan.work_sizes[SPREAD_ERR] = plan.backward * spread_size(op, plan)
     plan.work_sizes[RESULT] = plan.window_size + SIDE_BY_SIDE * LANES
-
-
-cdef inline float* spread_err(WindowOp op, const Plan* plan, const Strip* strip) noexcept nogil:
-    return strip.work[SPREAD_ERR] + margin(op, plan) * plan.pitch
 
 
 cdef class ThinDepthwise(WindowOp):
@@ -154,9 +150,10 @@ cdef class ThinDepthwise(WindowOp):
         memset(strip.work[SPREAD_ERR], 0, plan.work_sizes[SPREAD_ERR] * sizeof(float))
 
     cdef void backward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
+        cdef float* err = spread_in(strip.work[SPREAD_ERR], self, plan)
         prepare(self, plan, strip, strip.learning)
-        spread(plan, strip, self.channels, spread_err(self, plan, strip))
-        filter_backward(self, plan, strip, spread_err(self, plan, strip))
+        spread(plan, strip, self.channels, err)
+        filter_backward(self, plan, strip, err)
 
 
 cdef class ThinSeparable(Convolution):
@@ -177,7 +174,7 @@ cdef class ThinSeparable(Convolution):
         memset(strip.work[SPREAD_ERR], 0, plan.work_sizes[SPREAD_ERR] * sizeof(float))
 
     cdef void backward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
-        cdef float* err = spread_err(self, plan, strip)
+        cdef float* err = spread_in(strip.work[SPREAD_ERR], self, plan)
         cdef Py_ssize_t i
         prepare(self, plan, strip, strip.learning)
         if strip.learning:

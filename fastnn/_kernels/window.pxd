@@ -17,6 +17,7 @@ cdef struct Plan:
     Py_ssize_t[4] work_sizes  # floats of scratch that the operation wants
     Source x
     float* out
+    bint streams  # whether `out` suits streaming, and the pass does not read it again
     float* chosen_values  # see `Choices`; or NULL
     float* chosen_taps
     const float* spatial

@@ -8,7 +8,7 @@ cimport cython
 from numpy cimport ndarray
 
 from fastnn._kernels.memory cimport floats
-from fastnn._kernels.operand cimport Span, is_thin, padded, read
+from fastnn._kernels.operand cimport Source, Span, is_plain, is_thin, padded, read
 from fastnn._kernels.simd cimport LANES, round_up, splat, store_some
 
 cdef enum:
@@ -88,7 +88,9 @@ cdef class WindowOp:
 
     cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
         """Writes the strip's span of `plan.out`."""
-        read(&plan.x, strip.span, output_of(self, plan, strip), self.filters)
+        cdef Source source = plan.x
+        source.streams = plan.streams and not source.route.taps
+        read(&source, strip.span, output_of(self, plan, strip), self.filters)
 
     cdef void begin_block(self, const Plan* plan, Strip* strip) noexcept nogil:
         """Going back, prepares scratch that holds for all strips of one block of channels."""
@@ -113,7 +115,7 @@ cdef class WindowOp:
     cdef void stage(
         self, const Plan* plan, Strip* strip, Py_ssize_t channel, Py_ssize_t channels
     ) noexcept nogil:
-        """Fills `strip.window` with a block of the input's channels."""
+        """Fills `strip.window` with a block of the input's channels, or points it at them."""
         cdef Axis down = self.down, across = self.across
         cdef Py_ssize_t lines = round_up(strip.rows, self.tile) * down.stride + down.extra
         cdef Py_ssize_t top = strip.row * down.stride - down.before
@@ -125,7 +127,10 @@ cdef class WindowOp:
         if self.is_contiguous(plan):
             span.pixel = (strip.image * down.size + top) * across.size
             span.pixels *= strip.images * lines
-            read(&plan.x, span, strip.window, plan.pitch)
+            if plan.pitch == channels == padded(self.channels) and is_plain(&plan.x):
+                strip.window = <float*>plan.x.data + span.pixel * channels
+            else:
+                read(&plan.x, span, strip.window, plan.pitch)
             return
         for image in range(strip.images):
             for line from 0 <= line < lines by step:

@@ -4,7 +4,7 @@ With a 3x3 kernel, each 6x6 square of the window yields a tile of 4x4 outputs fr
 multiplications instead of 144. Squares and kernels are transformed into 36 planes, each of which is
 one matrix product. Both gradients are the exact transposes of that.
 
-Kernels of 2 to 5 a side have tiles of 5 to 2. A dilation spreads squares and tiles out, so that they
+Kernels of 2 to 5 a side have tiles of 5 to 2. A dilation spreads the tiles out, so that they
 interleave. A larger or strided kernel is a sum of such parts, whose squares count as more channels.
 """
 
@@ -169,11 +169,12 @@ cdef class Winograd(WindowOp):
         self.parts, self.side = self.split.parts ** 2, POINTS + 1 - self.split.terms
         self.mixing_size, self.tile = self.direct.mixing_size, self.side * self.down.dilation
         # The parts may add up to more than the kernel, with zeros for the rest.
-        extra = (self.split.parts * self.split.terms - 1) * self.down.dilation + 1 - self.down.stride
+        whole = self.split.parts * self.split.terms
+        extra = (whole - 1) * self.down.dilation + 1 - self.down.stride
         self.down.extra = max(self.down.extra, extra)
         self.across.extra = max(self.across.extra, extra)
         self.forward_block, self.forward_window = self.direct.forward_block, channels
-        self.backward_block, self.must_pack = max(CHANNEL_BLOCK // self.parts, 32), True
+        self.backward_block, self.must_pack = max(CHANNEL_BLOCK // self.parts, 64), True
         self.forward_pixels = FORWARD_TILES * self.side ** 2
         self.backward_pixels = BACKWARD_TILES * self.side ** 2
         self.least_pixels = self.forward_pixels // 2
@@ -184,7 +185,8 @@ cdef class Winograd(WindowOp):
         cdef double tiles = samples * self.tiles_in(1, self.down.out)
         cdef double pixels = samples * self.down.out * self.across.out
         cdef double cost = PLANES * self.parts * pairs * (tiles + FETCH_COST)
-        cost += tiles * TRANSFORM_COST * (self.parts * padded(self.channels) + padded(self.filters))
+        cdef double inputs = padded(self.channels) * (1.5 * self.parts - 0.5)  # parts outgrow L2
+        cost += tiles * TRANSFORM_COST * (inputs + padded(self.filters))
         return self if cost < 0.8 * self.taps * pairs * (pixels + FETCH_COST) else self.direct
 
     cdef inline Py_ssize_t tiles_along(self, Py_ssize_t outputs) noexcept nogil:

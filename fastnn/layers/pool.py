@@ -1,6 +1,5 @@
 """Pooling."""
 
-import math
 from typing import Any, ClassVar
 
 from fastnn._fusion import Part
@@ -88,4 +87,4 @@ class _RowMeans(_Pooling):
 
 def _is_large(image: Shape) -> bool:
     """Whether its rows are averaged first, so that threads can share one image."""
-    return min(image[:2]) >= 32 and math.prod(image) >= 2**17
+    return min(image[:2]) >= 32 and image[1] * image[2] >= 4096

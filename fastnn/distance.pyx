@@ -7,14 +7,19 @@ else. Vectors are rows. Arrays of any real dtype are read as float32, a part at 
 
 import numpy as np
 
+cimport numpy as cnp
+
 from fastnn._kernels.measure cimport metric_named
 from fastnn._kernels.memory cimport empty
 
 from fastnn._arrays import as_floats, as_numbers
 from fastnn._kernels.compare import Table
 from fastnn._kernels.measure import distances, refuse_negatives
-from fastnn._kernels.search import Search
+from fastnn._kernels.points import PointSearch, PointTable, suits_search, suits_table
+from fastnn._kernels.search import ProductSearch
 from fastnn._options import whole
+
+cnp.import_array()
 
 __all__ = ["knn", "paired", "pairwise"]
 
@@ -30,14 +35,15 @@ def pairwise(a, b=None, metric="l2"):
     """
     metric_named(metric)
     a, b, shape = _as_matrices(a, "a", a if b is None else b, "b")
-    out, table = empty((len(a), len(b))), Table(metric, a, b)
+    out = empty((len(a), len(b)))
+    table = (PointTable if suits_table(metric, a, b) else Table)(metric, a, b)
     for rows, left in _parts(a, "a", LEFT_ROWS):
         for columns, right in _parts(b, "b"):
             table.fill(left, right, out[rows, columns])
             if table.met_bad_value:
                 refuse_negatives(metric, left, "a")
                 refuse_negatives(metric, right, "b")
-    return out.reshape(shape[0] + shape[1])[()]
+    return out if shape[0] and shape[1] else out.reshape(shape[0] + shape[1])[()]
 
 
 def paired(a, b, metric="l2"):
@@ -50,7 +56,7 @@ def paired(a, b, metric="l2"):
     out = empty((len(a),))
     for (rows, left), (_, right) in zip(_parts(a, "a"), _parts(b, "b")):
         out[rows] = distances(metric, left, right)
-    return out.reshape(shape[0])[()]
+    return out if shape[0] else out[0]
 
 
 def knn(queries, database, k, metric="l2"):
@@ -70,14 +76,15 @@ def knn(queries, database, k, metric="l2"):
         raise ValueError(f"database may have at most {MOST_ROWS:,} rows; got {len(database):,}")
     nearest = empty((len(queries), k))
     indices = np.empty((len(queries), k), np.intp)
-    search = Search(metric, queries, database)
+    kind = PointSearch if suits_search(metric, queries, k) else ProductSearch
+    search = kind(metric, queries, database)
     scouts, reach = search.scouts(database, k, PART_FLOATS), None
     for rows, asked in _parts(queries, "queries", min(LEFT_ROWS, PART_FLOATS // k)):
         if scouts is not None:
             search.start(asked, k, len(scouts))
             search.scan(scouts, 0)
             search.finish(nearest[rows], indices[rows])
-            reach = nearest[rows, k - 1]
+            reach = nearest[rows, k - 1].copy()
         search.start(asked, k, len(database), reach)
         for columns, part in _parts(database, "database"):
             search.scan(part, columns.start)
@@ -87,12 +94,22 @@ def knn(queries, database, k, metric="l2"):
         search.finish(nearest[rows], indices[rows])
         if search.met_bad_value:
             raise ValueError("the distances are too large for float32: scale the vectors down")
-    return nearest.reshape(shape[0] + (k,)), indices.reshape(shape[0] + (k,))
+    return (nearest, indices) if shape[0] else (nearest[0], indices[0])
 
 
-def _as_matrices(a, a_name, b, b_name):
+cdef bint _is_ready(x):
+    """Whether kernels take it as it is. Asking in Python would cost more than a small problem."""
+    return (
+        type(x) is cnp.ndarray
+        and cnp.PyArray_TYPE(x) == cnp.NPY_FLOAT32
+        and cnp.PyArray_ISCARRAY_RO(x)
+    )
+
+
+cdef tuple _as_matrices(a, a_name, b, b_name):
     """Both as matrices, unread, and the axes that each gives a result: none for a single vector."""
-    a, b = as_numbers(a, a_name), as_numbers(b, b_name)
+    a = a if _is_ready(a) else as_numbers(a, a_name)
+    b = b if _is_ready(b) else as_numbers(b, b_name)
     for array, name in ((a, a_name), (b, b_name)):
         if array.ndim not in (1, 2) or not array.shape[array.ndim - 1]:
             hint = f". Flatten it with {name}.reshape(len({name}), -1)" if array.ndim > 2 else ""
@@ -113,12 +130,13 @@ def _as_matrices(a, a_name, b, b_name):
     return a, b, shape
 
 
-def _parts(matrix, name, most_rows=RIGHT_ROWS):
+def _parts(cnp.ndarray matrix, name, Py_ssize_t most_rows=RIGHT_ROWS):
     """Slices of the rows, each with its values in the form that kernels take."""
-    step = max(min(PART_FLOATS // matrix.shape[1], most_rows), 1)
+    cdef Py_ssize_t step = max(min(<Py_ssize_t>PART_FLOATS // matrix.shape[1], most_rows), 1)
     for start in range(0, len(matrix), step):
         rows = slice(start, start + step)
-        yield rows, as_floats(matrix[rows], name)
+        part = matrix if len(matrix) <= step else matrix[rows]
+        yield rows, part if _is_ready(part) else as_floats(part, name)
 
 
 def _refuse_bad_values(metric, part, name, first):

@@ -48,7 +48,7 @@ problems = given(
     st.sampled_from(KINDS),
     st.sampled_from([1, 2, 4, 5, 7, 12, 25, 50]),
     st.sampled_from([1, 5, 16, 63, 65, 200, 530]),
-    st.sampled_from([1, 2, 3, 15, 16, 17, 64, 130, 300]),
+    st.sampled_from([1, 2, 3, 8, 9, 15, 16, 17, 64, 130, 300]),
 )
 
 
@@ -121,6 +121,25 @@ def test_odd_rows_among_tight_clusters(metric):
 
 
 @every_metric
+@pytest.mark.parametrize("length", [1, 2, 8, 16, 17])
+@pytest.mark.parametrize("k", [1, 5, 64, 65])
+def test_mixed_scales_zeros_and_copies(metric, length, k):
+    rng = np.random.default_rng([length, k])
+    x = rng.integers(-2, 3, (4200, length)) + rng.choice([0, 1e-6, 1], (4200, 1)) * rng.random(
+        length
+    )
+    x *= rng.choice([1, 1, 1, 0, 1e-25, 1e-17, 1e-9, 1e17], (4200, 1))
+    a, b = np.split(np.float32(np.abs(x) if metric == "jaccard" else x), [37])
+    table = np.stack([paired(np.broadcast_to(row, b.shape), b, metric) for row in a])
+    with np.errstate(invalid="ignore"):  # the reference has no answer for some zero vectors
+        want = reference(a, b, metric)
+    assert_close(pairwise(a, b, metric), np.where(np.isnan(want), table, want), metric)
+    distances, indices = knn(a, b, k, metric)
+    np.testing.assert_array_equal(indices, np.argsort(table, kind="stable")[:, :k])
+    np.testing.assert_array_equal(distances, np.sort(table)[:, :k])
+
+
+@every_metric
 @pytest.mark.parametrize(("rows", "length"), [(9, 1100), (40, 1100), (9, 70_000)])
 def test_long_vectors(metric, rows, length):
     a, b = np.split(np.abs(vectors("random", 2 * rows, length)), 2)
@@ -141,9 +160,10 @@ def test_narrow_tables_and_short_vectors(metric, rows, columns, length, kind):
 
 
 @every_metric
-@pytest.mark.parametrize(("rows", "columns"), [(1, 1500), (9, 1500), (300, 1500), (100, 5)])
-def test_threads_change_no_bit(metric, rows, columns):
-    a, b = np.split(vectors("clustered", rows + columns, 20, metric), [rows])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1500), (9, 1500), (300, 2500), (100, 5)])
+@pytest.mark.parametrize("length", [3, 20])
+def test_threads_change_no_bit(metric, rows, columns, length):
+    a, b = np.split(vectors("clustered", rows + columns, length, metric), [rows])
     results = []
     for threads in (1, 2, 3, 7):
         nn.set_num_threads(threads)
@@ -152,8 +172,9 @@ def test_threads_change_no_bit(metric, rows, columns):
 
 
 @every_metric
-def test_parts_layouts_and_memmaps_change_nothing(metric, monkeypatch, tmp_path):
-    a, b = np.split(vectors("whole", 400, 9), [40])
+@pytest.mark.parametrize("length", [4, 17])
+def test_parts_layouts_and_memmaps_change_nothing(metric, length, monkeypatch, tmp_path):
+    a, b = np.split(vectors("whole", 400, length), [40])
     want = [pairwise(a, b, metric), *knn(a, b, 30, metric), paired(a, b[:40], metric)]
     np.save(tmp_path / "b.npy", np.asfortranarray(b, np.uint8))
     a, b = a[::-1].astype(">f8")[::-1], np.load(tmp_path / "b.npy", mmap_mode="r")
@@ -191,14 +212,25 @@ def test_single_vectors_ties_and_empty_sets():
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-20, 1, 1e20, 1e37])
 @pytest.mark.parametrize("rows", [1, 20])
-def test_any_scale(scale, rows):
-    x = vectors("random", 20, 33) * np.float32(scale)
+@pytest.mark.parametrize("length", [3, 33])
+def test_any_scale(scale, rows, length):
+    x = vectors("random", 20, length) * np.float32(scale)
     assert not pairwise(x[:rows], x, "cosine").diagonal().any()
     assert (pairwise(x[:rows], -x, "cosine").diagonal() <= 2).all()
     for metric in ("cosine", "l2"):
         want = reference(x[:rows], x, metric)
         assert_close(pairwise(x[:rows], x, metric), want, metric)
         assert_close(knn(x[:rows], x, 3, metric)[0], np.sort(want)[:, :3], metric)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("length", [2, 20])
+def test_jaccard_of_rows_whose_differences_underflow(rows, length):
+    x = np.float32(1e-33 * (1 + 2e-6 * vectors("random", rows + 300, length).astype(float)))
+    a, b = np.split(x, [rows])
+    want = reference(a, b, "jaccard")
+    assert_close(pairwise(a, b, "jaccard"), want, "jaccard")
+    assert_close(knn(a, b, 3, "jaccard")[0], np.sort(want)[:, :3], "jaccard")
 
 
 @pytest.mark.parametrize("metric", ["cosine", "jaccard"])
@@ -214,8 +246,9 @@ def test_a_zero_vector_is_near_only_another(metric, rows):
 @every_metric
 @pytest.mark.parametrize("rows", [1, 30])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_what_is_not_finite_shows(metric, rows, value):
-    a, b = np.split(np.abs(vectors("random", rows + 700, 6)), [rows])
+@pytest.mark.parametrize("length", [6, 20])
+def test_what_is_not_finite_shows(metric, rows, value, length):
+    a, b = np.split(np.abs(vectors("random", rows + 700, length)), [rows])
     b[650, 3] = value
     assert (np.isfinite(pairwise(a, b, metric)) == (np.arange(700) != 650)).all()
     with pytest.raises(ValueError, match=f"database must be finite.*row 650 holds {value}"):

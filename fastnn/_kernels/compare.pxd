@@ -11,6 +11,10 @@ cdef struct Block:
     Py_ssize_t row, rows, column, columns  # of `a`, and of `b`
     Py_ssize_t shard
 
+cdef float* start_of(
+    ndarray out, Py_ssize_t rows, Py_ssize_t columns, Py_ssize_t* pitch
+) except NULL
+
 
 cdef class Comparison(Job):
     cdef Recipe recipe  # without a centre if every distance is measured
@@ -23,7 +27,9 @@ cdef class Comparison(Job):
 
     cdef int plan(self, metric, a, b, float trusted, bint table) except -1
     cdef int set_a(self, a) except -1
+    cdef int set_b(self, b) except -1
     cdef int sweep(self, b) except -1
+    cdef Block block_of(self, Py_ssize_t item) noexcept nogil
     cdef void measure_all(self, Block block) noexcept nogil
     cdef void estimate_all(
         self, Block block, Rows b, const float* panels, float* scratch

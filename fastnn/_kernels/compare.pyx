@@ -9,6 +9,7 @@ from math import gcd
 import numpy as np
 
 cimport cython
+cimport numpy as cnp
 from libc.math cimport isfinite
 from libc.stdint cimport uint64_t
 
@@ -57,11 +58,12 @@ from fastnn._kernels.simd cimport (
     vec,
 )
 
+cnp.import_array()
+
 cdef enum:
     BLOCK_FLOATS = 1 << 16  # of `b` in a block, which stay in L2
     FEW = 6  # preparing a row costs about as much as measuring so many pairs
     LITTLE = 1 << 16  # so few terms in all do not repay any preparing
-    SHORT = 4  # rows whose products often cancel, and whose differences cost next to nothing
     DEEPEST = 1 << 16  # longer rows would need too much scratch
     SAMPLE = 16  # rows that the centre and the form are chosen from
     MUCH = 1 << 22  # terms that repay choosing the form
@@ -98,6 +100,22 @@ cdef bint often_cancels(Recipe recipe, a, b, float trusted) except -1:
     return count * RARE > rows * columns
 
 
+cdef float* start_of(
+    ndarray out, Py_ssize_t rows, Py_ssize_t columns, Py_ssize_t* pitch
+) except NULL:
+    """Of the part of a C-ordered table that belongs to these rows and columns."""
+    if not (
+        cnp.PyArray_TYPE(out) == cnp.NPY_FLOAT32
+        and out.ndim == 2
+        and out.shape[0] == rows
+        and out.shape[1] == columns
+        and out.strides[1] == sizeof(float)
+    ):
+        raise ValueError("out must have a row for each of a and a column for each of b")
+    pitch[0] = out.strides[0] // sizeof(float)
+    return data_of(out)
+
+
 @cython.final
 cdef class Preparing(Job):
     cdef Comparison of
@@ -125,7 +143,7 @@ cdef class Comparison(Job):
             self.centre_array = np.zeros(depth, np.float32)
             recipe.centre = data_of(self.centre_array)
             find_centre(recipe.metric, data_of(sample), len(sample), depth, <float*>recipe.centre)
-            if table and depth <= SHORT or terms > MUCH and often_cancels(recipe, a, b, trusted):
+            if terms > MUCH and often_cancels(recipe, a, b, trusted):
                 self.centre_array.fill(0)
                 recipe.form = DIFFERENCES
                 if table and recipe.metric == COSINE:
@@ -146,24 +164,35 @@ cdef class Comparison(Job):
         job.of = self
         return job.run(ceil_div(self.rows, STRIP), self.rows * (30 + length / 4.0))
 
-    cdef int sweep(self, b) except -1:
-        cdef Py_ssize_t length = self.recipe.length
+    cdef int set_b(self, b) except -1:
         self.columns = len(b)
         self.b = floats(b, self.columns * self.recipe.depth)
+        return 0
+
+    cdef int sweep(self, b) except -1:
+        cdef Py_ssize_t length = self.recipe.length
+        self.set_b(b)
         cdef double cycles = (self.rows + 8.0) * self.columns * (1 + length / (2.0 * LANES))
         cdef Py_ssize_t scratch = self.width * (2 * length + 3 + STRIP) if self.recipe.centre else 0
         return self.run(self.groups * self.shards, cycles, scratch)
 
-    cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
-        cdef Py_ssize_t group = item // self.shards, shard = item % self.shards, column, row
+    cdef Block block_of(self, Py_ssize_t item) noexcept nogil:
+        """All of a work item. The last shards may be empty."""
+        cdef Py_ssize_t group = item // self.shards, shard = item % self.shards
         cdef Py_ssize_t top = self.rows * group // self.groups
         cdef Py_ssize_t bottom = self.rows * (group + 1) // self.groups
         cdef Py_ssize_t share = round_up(ceil_div(self.columns, self.shards), PANEL)
-        cdef Py_ssize_t end = min((shard + 1) * share, self.columns), columns
+        cdef Py_ssize_t start = min(shard * share, self.columns)
+        return Block(top, bottom - top, start, min(self.columns - start, share), shard)
+
+    cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
+        cdef Block whole = self.block_of(item)
+        cdef Py_ssize_t top = whole.row, bottom = top + whole.rows, shard = whole.shard
+        cdef Py_ssize_t row, column, columns, end = whole.column + whole.columns
         cdef Py_ssize_t length = self.recipe.length
         cdef float* panels
         cdef Rows b
-        for column from shard * share <= column < end by self.width:
+        for column from whole.column <= column < end by self.width:
             columns = min(end - column, self.width)
             if not self.recipe.centre:
                 self.measure_all(Block(top, bottom - top, column, columns, shard))
@@ -205,11 +234,8 @@ cdef class Table(Comparison):
     def __init__(self, metric, a, b):
         self.plan(metric, a, b, TRUSTED, True)
 
-    def fill(self, a not None, b not None, float[:, :] out not None):
-        """`out` is the part of a C-ordered table that belongs to these rows."""
-        if out.shape[0] != len(a) or out.shape[1] != len(b):
-            raise ValueError("out must have a row for each of a and a column for each of b")
-        self.out, self.pitch = &out[0, 0], out.strides[0] // sizeof(float)
+    def fill(self, a not None, b not None, ndarray out not None):
+        self.out = start_of(out, len(a), len(b), &self.pitch)
         self.set_a(a)
         self.shards = ceil_div(len(b), self.width)
         cdef Py_ssize_t least = 4 * STRIP if self.recipe.centre else FEW  # each prepares `b` anew

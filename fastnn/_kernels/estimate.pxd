@@ -1,5 +1,5 @@
 from fastnn._kernels.measure cimport COSINE, JACCARD, L2, Metric
-from fastnn._kernels.simd cimport at_most, load, splat, square_root, vec
+from fastnn._kernels.simd cimport LANES, at_most, load, splat, square_root, vec
 
 
 cdef enum Form:  # how gaps are summed
@@ -20,6 +20,8 @@ cdef struct Rows:
     float* size  # (rows,) what its rounding errors scale with; NaN if it cannot be trusted
     float* mass  # (rows,) sum(x) before the move, for Jaccard
 
+cdef float one
+
 cdef void find_centre(
     Metric metric, float* sample, Py_ssize_t rows, Py_ssize_t depth, float* centre
 ) noexcept nogil
@@ -33,6 +35,12 @@ cdef void products(
     float* out,
     Py_ssize_t pitch,
 ) noexcept nogil
+
+
+cdef inline vec hidden_one() noexcept nogil:
+    """A 1 that the compiler cannot see. Times this, a sum becomes a multiply-add, which AMD's
+    processors run beside minima and differences, where a plain sum would queue with them."""
+    return splat(one if LANES > 4 else 1)
 
 
 cdef inline Rows rows_in(float* memory, Py_ssize_t rows, Py_ssize_t length) noexcept nogil:

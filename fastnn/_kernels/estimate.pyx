@@ -55,9 +55,7 @@ cdef enum:
 cdef enum Term:  # what a tile sums
     MINIMUM, MAGNITUDE, SQUARE, FINE_SQUARE
 
-# A 1 that the compiler cannot see. Times this, a sum becomes a multiply-add, which AMD's processors
-# run beside the minima, where a plain sum would queue with them.
-cdef float one = 1
+one = 1
 
 
 cdef void write_direction(
@@ -181,7 +179,7 @@ cdef inline void term_tile(
 ) noexcept nogil:
     """A register tile of `width` vectors, with another term for a * b, over one subtotal."""
     cdef vec sums[TERM_ROWS][TILE_VECTORS]
-    cdef vec left, right, rest, unit = splat(one if LANES > 4 else 1)
+    cdef vec left, right, rest, unit = hidden_one()
     cdef const float* a[TERM_ROWS]
     cdef Py_ssize_t k, depth = block.depth, step = block.b.row_step
     cdef const float* b = block.b.data + column // PANEL * block.b.panel_step + column % PANEL

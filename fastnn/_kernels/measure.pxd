@@ -116,8 +116,9 @@ cdef inline Sums sums_of(
                 return sums
     elif in_range(sums.first) and sums.second < 1e37:
         return sums
-    elif sums.first == 0 and sums.second < 1e37 and (by_minima(metric) or equal(a, b, size)):
-        return sums
+    elif sums.first == 0 and sums.second < 1e37:  # unless differences that matter have vanished
+        if metric == L1 or in_range(sums.second) or equal(a, b, size):
+            return sums
     return wide_sums(metric, a, b, size)
 
 

@@ -24,7 +24,9 @@ METRICS = ("l1", "l2", "sqeuclidean", "cosine", "jaccard")
 
 
 cdef Metric metric_named(name) except *:
-    return <Metric><int>METRICS.index(choice("metric", name, METRICS))
+    if type(name) is not str or name not in METRICS:
+        choice("metric", name, METRICS)
+    return <Metric><int>METRICS.index(name)
 
 
 cdef inline Sums wide_sums_as(
@@ -116,6 +118,7 @@ cdef inline vec measure_lanes_as(
     cdef vec second = lane_sums(totals[1]), third = lane_sums(totals[2])
     cdef mask sound = lanes_in_range(second)
     if metric == JACCARD:
+        sound &= lanes_in_range(first) | less_equal(first, splat(0))
         return choose(sound & less_equal(splat(0), third), first / second, splat(NAN))
     first = at_most(splat(1) - first / (square_root(second) * square_root(third)), splat(2))
     return choose(sound & lanes_in_range(third), first, splat(NAN))

@@ -1,8 +1,6 @@
 """Exact nearest neighbours. Estimates only rule rows out; every row that is kept is measured, so
 the answer does not depend on how the work is cut."""
 
-import numpy as np
-
 cimport cython
 cimport numpy as cnp
 from libc.math cimport INFINITY, sqrt
@@ -35,6 +33,7 @@ from fastnn._kernels.simd cimport (
     LANES,
     PANEL,
     at_least,
+    at_most,
     ceil_div,
     choose,
     first_lane,
@@ -61,35 +60,18 @@ cdef enum:
     SCOUTS = 32  # rows in a sample of the database, for each neighbour
 
 
-@cython.final
 cdef class Search(Comparison):
     """Keeps each query's `k` nearest rows. Call `start`, `scan` for each part, then `finish`."""
 
-    cdef Shortlist* lists  # (shards, queries); their keys lie as (queries, shards, 2k)
-    cdef object memory
-    cdef Py_ssize_t k, first  # the index of the first row of the part in hand
-    cdef float slack  # bounds a gap's error, as a share of its rows' size
-
-    def __init__(self, metric, queries, database):
-        self.plan(metric, queries, database, TRUSTED, False)
-        cdef Py_ssize_t depth = self.recipe.depth
-        self.slack = (min(depth, 512) + depth / 128.0 + 32) * 2.0 ** -23
-
     def scouts(self, database, Py_ssize_t k, Py_ssize_t most_floats):
-        """A sample that is worth searching first for a `reach`, or None. The rows of a far, tight
-        cluster all but tie, so each is measured until nearer ones are known."""
-        if self.recipe.form == PRODUCTS:
-            return None
-        if SCOUTS * k > min(len(database) // 8, most_floats // self.recipe.depth):
-            return None
-        return scattered(database, SCOUTS * k)
+        """A sample that is worth searching first for a `reach`, or None."""
+        return None
 
-    def start(
-        self, queries not None, Py_ssize_t k, Py_ssize_t database_rows, const float[:] reach=None
-    ):
+    def start(self, queries not None, Py_ssize_t k, Py_ssize_t database_rows, reach=None):
         """`reach` gives each query a distance within which `k` rows are known to lie."""
         cdef Py_ssize_t i, shard, threads = thread_count()
         self.set_a(queries)
+        cdef const float* reaches = floats(reach, self.rows)
         self.k, self.met_bad_value = k, False
         # Each group prepares the database anew, and each shard fills shortlists of its own. From
         # this many queries on, one more group is cheaper than one more shard.
@@ -103,9 +85,7 @@ cdef class Search(Comparison):
         cdef Key* keys = <Key*>(self.lists + lists)
         for i in range(self.rows):
             for shard in range(self.shards):
-                self.list_of(shard, i)[0] = Shortlist(keys, 0, INFINITY)
-                if reach is not None:
-                    self.list_of(shard, i).reach = reach[i]
+                list_of(self, shard, i)[0] = Shortlist(keys, 0, reaches[i] if reaches else INFINITY)
                 keys += 2 * k
 
     def scan(self, part not None, Py_ssize_t first):
@@ -114,14 +94,36 @@ cdef class Search(Comparison):
 
     def finish(self, distances not None, cnp.ndarray indices not None):
         cdef Ranking job = Ranking.__new__(Ranking)
-        if indices.dtype != np.intp or indices.size != distances.size or not indices.flags.carray:
+        if not (
+            cnp.PyArray_TYPE(indices) == cnp.NPY_INTP
+            and cnp.PyArray_ISCARRAY(indices)
+            and cnp.PyArray_SIZE(indices) == self.rows * self.k
+        ):
             raise ValueError("indices must be a C-ordered array of intp, shaped as distances")
         job.search, job.indices = self, <Py_ssize_t*>cnp.PyArray_DATA(indices)
         job.distances = floats(distances, self.rows * self.k)
         job.run(ceil_div(self.rows, STRIP), 50.0 * self.rows * self.k * self.shards)
 
-    cdef inline Shortlist* list_of(self, Py_ssize_t shard, Py_ssize_t i) noexcept nogil:
-        return self.lists + shard * self.rows + i
+
+@cython.final
+cdef class ProductSearch(Search):
+    """For rows of any length, with a lane for each row of the database."""
+
+    cdef float slack  # bounds a gap's error, as a share of its rows' size
+
+    def __init__(self, metric, queries, database):
+        self.plan(metric, queries, database, TRUSTED, False)
+        cdef Py_ssize_t depth = self.recipe.depth
+        self.slack = (min(depth, 512) + depth / 128.0 + 32) * 2.0 ** -23
+
+    def scouts(self, database, Py_ssize_t k, Py_ssize_t most_floats):
+        """The rows of a far, tight cluster all but tie, so each is measured until nearer ones are
+        known."""
+        if self.recipe.form == PRODUCTS:
+            return None
+        if SCOUTS * k > min(len(database) // 8, most_floats // self.recipe.depth):
+            return None
+        return scattered(database, SCOUTS * k)
 
     cdef void offer(
         self, Shortlist* nearest, Py_ssize_t i, Py_ssize_t j, uint64_t lanes
@@ -141,7 +143,7 @@ cdef class Search(Comparison):
         for j from block.column <= j < end by LANES:
             count = min(end - j, LANES)
             for i in range(block.row, block.row + block.rows):
-                nearest = self.list_of(block.shard, i)
+                nearest = list_of(self, block.shard, i)
                 rough = measure_lanes(
                     self.recipe.metric, self.a + i * depth, self.b + j * depth, NULL, count, depth
                 )
@@ -155,16 +157,26 @@ cdef class Search(Comparison):
     cdef void estimate_all(
         self, Block block, Rows b, const float* panels, float* scratch
     ) noexcept nogil:
-        cdef Py_ssize_t i
         products(
             self.recipe, self.prepared.data + block.row * self.recipe.length, block.rows, panels,
             block.columns, scratch, self.width,
         )
+        if self.recipe.metric == JACCARD:
+            self.sift(JACCARD, block, b, scratch)
+        else:
+            self.sift(SQUARED, block, b, scratch)
+
+    cdef inline void sift(self, Metric scale, Block block, Rows b, float* rows) noexcept nogil:
+        """The reaches get a pass of their own, in which the processor can overlap several."""
+        cdef Shortlist* lists = list_of(self, block.shard, block.row)
+        cdef Py_ssize_t i
+        cdef Rows a
+        for i in range(block.rows if self.k <= LANES else 0):
+            if lists[i].reach == INFINITY:
+                a = rows_from(self.prepared, block.row + i, 0)
+                lists[i].reach = self.first_reach(scale, a, block.columns, b, rows + i * self.width)
         for i in range(block.rows):
-            if self.recipe.metric == JACCARD:
-                self.sift_row(JACCARD, block.row + i, block, b, scratch + i * self.width)
-            else:
-                self.sift_row(SQUARED, block.row + i, block, b, scratch + i * self.width)
+            self.sift_row(scale, block.row + i, block, b, rows + i * self.width)
 
     cdef inline float widened(self, float distance) noexcept nogil:
         """Allows for the errors that do not scale with the rows' size: the sums' relative ones,
@@ -186,17 +198,14 @@ cdef class Search(Comparison):
         self, Metric scale, Py_ssize_t i, Block block, Rows b, const float* row
     ) noexcept nogil:
         cdef Rows a = rows_from(self.prepared, i, 0)
-        cdef Shortlist* nearest = self.list_of(block.shard, i)
-        if nearest.reach == INFINITY and self.k <= LANES:
-            nearest.reach = self.first_reach(scale, a, block.columns, b, row)
-        cdef vec least, slack = splat(self.slack), mass = splat(a.mass[0]), bar = self.bar(nearest)
-        cdef vec term = splat(a.term[0] - self.slack * a.size[0])
+        cdef Shortlist* nearest = list_of(self, block.shard, i)
+        cdef vec least, bar = self.bar(nearest)
+        cdef float slack = -self.slack
+        cdef vec term = splat(a.term[0] + slack * a.size[0]), mass = splat(a.mass[0])
         cdef Py_ssize_t j
         cdef uint64_t lanes
         for j from 0 <= j < block.columns by LANES:
-            least = gap_of(load(row + j), term, b.term + j) - slack * load(b.size + j)
-            if scale == JACCARD:
-                least = distance_of(JACCARD, at_least(least, splat(0)), mass, b.mass + j)
+            least = bound(scale, slack, term, mass, b, row, j)
             if lanes_without(less(bar, least), LANES):
                 lanes = lanes_without(less(bar, least), min(block.columns - j, LANES))
                 self.offer(nearest, i, block.column + j, lanes)
@@ -206,16 +215,29 @@ cdef class Search(Comparison):
         self, Metric scale, Rows a, Py_ssize_t columns, Rows b, const float* row
     ) noexcept nogil:
         """A reach from estimates alone, which spares measuring whatever happens to come first."""
-        cdef vec most, best = splat(INFINITY), slack = splat(self.slack), mass = splat(a.mass[0])
+        cdef vec most, best = splat(INFINITY), mass = splat(a.mass[0])
         cdef vec term = splat(a.term[0] + self.slack * a.size[0])
-        cdef Py_ssize_t j
-        for j from 0 <= j < columns by LANES:
-            most = gap_of(load(row + j), term, b.term + j) + slack * load(b.size + j)
-            best = lesser(distance_of(scale, most, mass, b.mass + j), best, columns - j)
+        cdef Py_ssize_t j, whole = columns & -LANES
+        for j from 0 <= j < whole by LANES:
+            best = at_most(best, bound(scale, self.slack, term, mass, b, row, j))  # ignores NaN
+        if whole < columns:
+            most = bound(scale, self.slack, term, mass, b, row, whole)
+            best = lesser(most, best, columns - whole)
         cdef float reach = kth_least(best, self.k)
         if self.recipe.metric == L2:
             reach = sqrt(reach)
         return self.widened(reach / 2 if self.recipe.metric == COSINE else reach)
+
+
+cdef inline vec bound(
+    Metric scale, float slack, vec term, vec mass, Rows b, const float* row, Py_ssize_t j
+) noexcept nogil:
+    """Of the gaps from column `j` on, or of Jaccard's distances: the upper one, or for a negative
+    `slack` the lower one. `term` includes the query's share of the slack."""
+    cdef vec gap = gap_of(load(row + j), term, b.term + j) + splat(slack) * load(b.size + j)
+    if scale == JACCARD:
+        return distance_of(JACCARD, at_least(gap, splat(0)), mass, b.mass + j)
+    return gap
 
 
 cdef inline vec lesser(vec new, vec old, Py_ssize_t left) noexcept nogil:
@@ -263,9 +285,9 @@ cdef class Ranking(Job):
         cdef Shortlist* nearest
         cdef Key* keys
         for i in range(item * STRIP, min((item + 1) * STRIP, self.search.rows)):
-            keys, count = self.search.list_of(0, i).keys, 0
-            for shard in range(self.search.shards):
-                nearest = self.search.list_of(shard, i)
+            keys, count = list_of(self.search, 0, i).keys, list_of(self.search, 0, i).count
+            for shard in range(1, self.search.shards):
+                nearest = list_of(self.search, shard, i)
                 memmove(keys + count, nearest.keys, nearest.count * sizeof(Key))
                 count += nearest.count
             if count > SMALL_SORT:

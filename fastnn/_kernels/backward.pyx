@@ -5,9 +5,11 @@ cimport numpy as cnp
 from libc.string cimport memcpy, memset
 
 from fastnn._kernels.axis cimport Axis
+from fastnn._kernels.gemm cimport expect
 from fastnn._kernels.memory cimport data_of, empty, floats
 from fastnn._kernels.operand cimport (
     Operand,
+    Route,
     Sink,
     Source,
     Span,
@@ -18,6 +20,7 @@ from fastnn._kernels.operand cimport (
     write_gradient,
 )
 from fastnn._kernels.parallel cimport Job
+from fastnn._kernels.routing cimport outputs_before
 from fastnn._kernels.simd cimport LANES, ceil_div, round_up
 from fastnn._kernels.strips cimport CARRY, ITEMS, Pass
 from fastnn._kernels.window cimport Plan, Strip, Weights, WindowOp
@@ -95,9 +98,21 @@ cdef class Backward(Pass):
             self.expect_inputs(strip, &following, self.plan.x.data)
         self.expect_outputs(strip, &following, self.err.data)
         self.expect_outputs(strip, &following, self.err.err)
+        if self.err.route.taps:
+            self.expect_routed(strip, following.span)
         if self.plan.blocks == 1:
             self.expect_inputs(strip, strip, self.sink.addend)
             self.expect_inputs(strip, strip, self.sink.data)
+
+    cdef void expect_routed(self, Strip* strip, Span span) noexcept nogil:
+        """Has `strip` prefetch what comes back to a span through a max-pool."""
+        cdef Route route = self.err.route
+        cdef Py_ssize_t filters = self.op.filters
+        cdef Py_ssize_t first = outputs_before(route, span.pixel) * filters
+        cdef Py_ssize_t size = outputs_before(route, span.pixel + span.pixels) * filters - first
+        if size:
+            expect(&strip.ahead, route.taps + first, size)
+            expect(&strip.ahead, route.err + first, size)
 
     cdef void compute(self, Strip* strip, float* bias_grad) noexcept nogil:
         cdef Span span = strip.span

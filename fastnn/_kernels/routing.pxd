@@ -1,7 +1,7 @@
 """Adds the gradient that comes back through a max-pool to a span of its input: see `Route`."""
 
 from fastnn._kernels.axis cimport Axis
-from fastnn._kernels.operand cimport Source, Span, is_thin, padded
+from fastnn._kernels.operand cimport Route, Source, Span, is_thin, padded
 from fastnn._kernels.simd cimport (
     LANES,
     add_some,
@@ -26,25 +26,39 @@ cdef inline Py_ssize_t end_of_outputs_over(Axis axis, Py_ssize_t position) noexc
     return min((position + axis.before) // axis.stride + 1, axis.out)
 
 
+cdef inline Py_ssize_t outputs_before(Route route, Py_ssize_t pixel) noexcept nogil:
+    """How many outputs of the whole batch have windows that start above this pixel's line."""
+    cdef Py_ssize_t line = pixel // route.across.size, row = line % route.down.size
+    cdef Py_ssize_t rows = end_of_outputs_over(route.down, row - 1) if row else 0
+    return (line // route.down.size * route.down.out + rows) * route.across.out
+
+
 cdef inline const float* gains_of(const Source* source, Span span) noexcept nogil:
     return source.affine + 3 * padded(source.channels) + span.channel if source.affine else NULL
 
 
-cdef inline void add_if_chosen(
-    const Source* source, Span span, Py_ssize_t output, Py_ssize_t tap, float* target,
-    Py_ssize_t room,
+cdef inline void add_along_line(
+    const Source* source, Span span, Py_ssize_t output, Py_ssize_t above, Py_ssize_t column,
+    Py_ssize_t outputs, Py_ssize_t c, Py_ssize_t left, float* target, Py_ssize_t pitch,
 ) noexcept nogil:
-    """Adds the gradient by an output to one input pixel, in the channels that chose it."""
-    cdef const float* taps = source.route.taps + output * source.channels + span.channel
-    cdef const float* err = source.route.err + output * source.channels + span.channel
+    """For a vector of channels, adds the gradient by some outputs in a row to the span's pixels that
+    they chose. The first one's window starts at the span's `column`, `above` pixels higher."""
+    cdef Axis across = source.route.across
+    cdef Py_ssize_t _j, tap, at = output * source.channels + span.channel + c
     cdef const float* gains = gains_of(source, span)
-    cdef Py_ssize_t c, left
-    cdef vec value
-    for c from 0 <= c < span.channels by LANES:
-        left = span.channels - c
-        value = load_some(err + c, left)
-        value = choose(equal(load_some(taps + c, left), splat(tap)), value, splat(0))
-        add_some(target + c, value * load(gains + c) if gains else value, room - c)
+    cdef vec err, chosen, gain = load(gains + c) if gains else splat(1)
+    for _j in range(outputs):
+        err = load_some(source.route.err + at, left) * gain
+        chosen = load_some(source.route.taps + at, left) - splat(above)
+        for tap in range(across.kernel):
+            if <size_t>(column + tap) < <size_t>span.pixels:
+                add_some(
+                    target + (column + tap) * pitch + c,
+                    choose(equal(chosen, splat(0)), err, splat(0)),
+                    left,
+                )
+            chosen = chosen - splat(1)
+        at, column = at + source.channels, column + across.stride
 
 
 cdef inline void add_routed_by_vector(
@@ -54,18 +68,20 @@ cdef inline void add_routed_by_vector(
     cdef Axis down = source.route.down, across = source.route.across
     cdef Py_ssize_t line = span.pixel // across.size, start = span.pixel % across.size
     cdef Py_ssize_t image = line // down.size, row = line % down.size
-    cdef Py_ssize_t i, j, tap, above, column, room = span.channels if pitch % LANES else pitch
     cdef Py_ssize_t first = first_output_over(across, start)
-    cdef Py_ssize_t end = end_of_outputs_over(across, start + span.pixels - 1)
+    cdef Py_ssize_t outputs = end_of_outputs_over(across, start + span.pixels - 1) - first
+    cdef Py_ssize_t column = first * across.stride - across.before - start
+    cdef Py_ssize_t i, c, above, output, whole = span.channels - span.channels % LANES
     for i in range(first_output_over(down, row), end_of_outputs_over(down, row)):
         above = (row + down.before - i * down.stride) * across.size
-        for j in range(first, end):
-            column = j * across.stride - across.before - start
-            for tap in range(max(-column, 0), min(across.kernel, span.pixels - column)):
-                add_if_chosen(
-                    &source, span, (image * down.out + i) * across.out + j, above + tap,
-                    target + (column + tap) * pitch, room,
-                )
+        output = (image * down.out + i) * across.out + first
+        for c from 0 <= c < whole by LANES:
+            add_along_line(&source, span, output, above, column, outputs, c, LANES, target, pitch)
+        if whole < span.channels:
+            add_along_line(
+                &source, span, output, above, column, outputs, whole, span.channels - whole, target,
+                pitch,
+            )
 
 
 cdef inline void add_to_chosen(

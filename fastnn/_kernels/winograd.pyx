@@ -135,7 +135,7 @@ cdef void evaluate_square_back(
 
 @cython.final
 cdef class KernelPacking(Job):
-    """Lays out the transformed kernels: (panels, planes, parts x channels, filters of the panel)."""
+    """Lays out the transformed kernels: (panels, planes, parts x channels, a panel's filters)."""
 
     cdef Winograd op
     cdef const float* weights

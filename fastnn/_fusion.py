@@ -81,10 +81,11 @@ class Link:
             moments, affine = self.norm._normalize(x, moments, frozen)
         operand = Operand(x, affine, self.relu)
         weights = None if self.layer is None else self.layer._weights
-        choices = None if self.pool is None else self.pool.choices(len(x))
+        pending = affine is not None or self.relu
+        choices = None if self.pool is None else self.pool.choices(len(x), pending)
         y, gathered = forward(self.op, operand, weights, addend, want_moments, choices)
-        if choices is not None:
-            operand = Operand(choices.values, affine, self.relu)
+        if choices is not None:  # with nothing pending, only the data's shape counts
+            operand = Operand(choices.values if pending else y, affine, self.relu)
         return y, gathered, Taped(None if affine is None else x, operand, moments, choices)
 
     def backward(

@@ -180,10 +180,11 @@ cdef class Backward(Pass):
         """A power of two, which tends to align groups with images and with threads."""
         cdef WindowOp op = self.op
         cdef Py_ssize_t rows = self.plan.samples * op.down.out
-        cdef Py_ssize_t most = min(self.plan.strips, ITEMS), groups = 1
+        cdef Py_ssize_t most = min(self.plan.strips, ITEMS), least, groups = 1
         if op.mixing_size:  # blocks of 64 channels supply the other items
             most = min(most, ITEMS // ceil_div(op.channels, 64))
-            most = min(most, rows * op.across.out // (GROUP_PIXELS * op.tile))
+            least = GROUP_PIXELS * op.tile // (4 if op.channels <= 16 else 1)  # as it has one block
+            most = min(most, rows * op.across.out // least)
         if op.down.extra:  # warming up must stay a small part of a group's work
             most = min(most, max(self.plan.samples, rows * op.down.stride // (8 * op.down.extra)))
         while 2 * groups <= most:

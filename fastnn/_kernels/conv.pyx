@@ -209,7 +209,7 @@ cdef class Convolution(WindowOp):
         if not self.packs_transposed(plan):
             dots = Dots(
                 columns, pixels, 1, self.filters, self.block_weights(plan, strip), err,
-                transposed(target), NULL,
+                transposed(target), NULL, False,
             )
             dot_products(&dots)
             return

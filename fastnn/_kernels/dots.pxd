@@ -7,5 +7,6 @@ cdef struct Dots:
     Py_ssize_t rows, columns, runs, length
     Matrix a, b, c
     const float* bias  # or NULL
+    bint accumulate  # whether to add to `c`
 
 cdef void dot_products(const Dots* dots) noexcept nogil

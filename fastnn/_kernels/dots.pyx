@@ -25,6 +25,7 @@ cdef inline void dot_block(
     cdef const float* a[ROWS]
     cdef const float* b[TILE_VECTORS]
     cdef float* c
+    cdef float total
     cdef vec sums[ROWS][TILE_VECTORS]
     cdef int i, j
     for j in range(columns):
@@ -40,11 +41,10 @@ cdef inline void dot_block(
         if whole < dots.length:
             add_products(sums, a, a_at + whole, b, b_at + whole, columns, dots.length - whole)
     for i in range(ROWS):
-        c = dots.c.data + offset(dots.c.rows, min(row + i, dots.rows - 1))
-        for j in range(columns):
-            c[offset(dots.c.columns, column + j)] = first_lane(lane_sum(sums[i][j])) + (
-                dots.bias[column + j] if dots.bias else 0
-            )
+        for j in range(columns if row + i < dots.rows else 0):
+            c = dots.c.data + offset(dots.c.rows, row + i) + offset(dots.c.columns, column + j)
+            total = first_lane(lane_sum(sums[i][j])) + (dots.bias[column + j] if dots.bias else 0)
+            c[0] = c[0] + total if dots.accumulate else total
 
 
 cdef void dot_products(const Dots* dots) noexcept nogil:

@@ -42,7 +42,8 @@ def has_few_filters(geometry, Py_ssize_t channels, Py_ssize_t filters):
     cdef Py_ssize_t skip = geometry.stride[0] * geometry.stride[1]
     cdef Py_ssize_t depth = geometry.kernel[0] * geometry.kernel[1] * channels
     cdef Py_ssize_t cost = filters * (1 + 2 * skip) * padded(channels)
-    return 2 * filters <= LANES and cost <= 2 * LANES * channels and depth >= 2 * LANES * filters
+    pays = cost <= 2 * LANES * channels and depth >= 2 * LANES * filters
+    return pays and 2 * filters <= LANES <= channels
 
 
 cdef void exchange(
@@ -101,7 +102,7 @@ cdef class FewFilters(WindowOp):
             from_row(inputs, strip.wanted.pixel - strip.span.pixel),
             Matrix(<float*>plan.packed, every(pitch), every(self.filters * pitch)),
             row_major(output_of(self, plan, strip), self.filters),
-            plan.bias,
+            plan.bias, False,
         )
         dot_products(&dots)
 

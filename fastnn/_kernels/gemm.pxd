@@ -32,6 +32,7 @@ cdef struct Product:
     Py_ssize_t rows, columns, depth
     Matrix a
     Panels b
+    const Py_ssize_t* b_rows  # (depth,) or NULL: offsets in place of `row_step`, for whole panels
     Matrix c  # with adjacent columns
     const float* bias  # (columns,) or NULL
     bint accumulate
@@ -104,7 +105,7 @@ cdef inline Py_ssize_t pitch_for(Py_ssize_t columns) noexcept nogil:
 cdef inline Product product_of(
     Py_ssize_t rows, Py_ssize_t columns, Py_ssize_t depth, Matrix a, Panels b, Matrix c
 ) noexcept nogil:
-    return Product(rows, columns, depth, a, b, c, NULL, False, False, NULL)
+    return Product(rows, columns, depth, a, b, NULL, c, NULL, False, False, NULL)
 
 
 cdef inline void expect(Lookahead* ahead, const float* start, Py_ssize_t size) noexcept nogil:

@@ -33,13 +33,16 @@ cdef struct Tile:
     float* c[TILE_ROWS]
     const Py_ssize_t* a_offsets  # (depth,)
     const float* b
+    const Py_ssize_t* b_offsets  # (depth,) or NULL
     const float* bias
     const float* fetch  # prefetched, `fetch_step` floats further at each step
     Py_ssize_t depth, columns, b_step, fetch_step
     bint accumulate
 
 
-cdef inline void tile_of_size(const Tile* tile, int rows, int vectors) noexcept nogil:
+cdef inline void tile_of_size(
+    const Tile* tile, int rows, int vectors, bint is_listed
+) noexcept nogil:
     """With constant `rows` and `vectors`, the sums live in registers."""
     cdef vec sums[TILE_ROWS][TILE_VECTORS]
     cdef vec weights[TILE_VECTORS]
@@ -53,6 +56,8 @@ cdef inline void tile_of_size(const Tile* tile, int rows, int vectors) noexcept 
         for j in range(vectors):
             sums[i][j] = splat(0)
     for k in range(tile.depth):
+        if is_listed:
+            b = tile.b + tile.b_offsets[k]
         for j in range(vectors):
             weights[j] = load(b + j * LANES)
         for i in range(rows):
@@ -81,15 +86,17 @@ cdef inline void tile_of_size(const Tile* tile, int rows, int vectors) noexcept 
 
 
 cdef inline void tile_of_rows(const Tile* tile, int rows) noexcept nogil:
-    if tile.columns > (TILE_VECTORS - 1) * LANES:
-        tile_of_size(tile, rows, TILE_VECTORS)
+    if tile.b_offsets:
+        tile_of_size(tile, rows, TILE_VECTORS, True)
+    elif tile.columns > (TILE_VECTORS - 1) * LANES:
+        tile_of_size(tile, rows, TILE_VECTORS, False)
     elif tile.columns <= LANES:
-        tile_of_size(tile, rows, 1)
+        tile_of_size(tile, rows, 1, False)
     elif TILE_VECTORS > 2:
         if tile.columns <= 2 * LANES:
-            tile_of_size(tile, rows, 2)
+            tile_of_size(tile, rows, 2, False)
         else:
-            tile_of_size(tile, rows, 3)
+            tile_of_size(tile, rows, 3, False)
 
 
 cdef void run_tile(const Tile* tile, Py_ssize_t rows) noexcept nogil:
@@ -184,6 +191,7 @@ cdef void multiply_by_panels(const Product* product) noexcept nogil:
                     offsets[k] = (first + k) * product.a.columns.step
                 tile.a_offsets = offsets
             tile.b = product.b.data + panel * product.b.panel_step + first * tile.b_step
+            tile.b_offsets = product.b_rows + first if product.b_rows else NULL
             tile.bias = product.bias + column if product.bias and block == 0 else NULL
             tile.accumulate = product.accumulate or block > 0
             sweep_rows(product, &tile, column)

@@ -26,8 +26,8 @@ cdef enum:
 
 
 cdef class Choices:
-    """For each output of a max-pool, the input that it chose: its tap, and its value before the
-    pending operations."""
+    """For each output of a max-pool, the input that it chose: its tap, and, if there are pending
+    operations, its value before them."""
 
 
 cdef class Operand:
@@ -189,7 +189,7 @@ cdef void read(const Source* source, Span span, float* target, Py_ssize_t pitch)
         read_unrouted(source, span, target, pitch)
         return
     cdef Py_ssize_t taps = source.route.down.kernel * source.route.across.kernel
-    if is_thin(source.channels) or taps > 2 * LANES:
+    if is_thin(source.channels) or taps >= LANES + 8:
         read_unrouted(source, span, target, pitch)
         add_routed_by_element(source[0], span, target, pitch)
     else:

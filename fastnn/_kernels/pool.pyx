@@ -73,8 +73,9 @@ cdef inline void choose_maximum(
     prefetch(plan.out + at + c + AHEAD // 2)
     if plan.chosen_taps:
         store_some(plan.chosen_taps + at + c, tap + splat(patch.tap), left)
-        store_some(plan.chosen_values + at + c, best, left)
         prefetch(plan.chosen_taps + at + c + AHEAD // 2)
+    if plan.chosen_values:
+        store_some(plan.chosen_values + at + c, best, left)
         prefetch(plan.chosen_values + at + c + AHEAD // 2)
 
 
@@ -154,11 +155,12 @@ cdef class MaxPool(WindowOp):
         super().__init__(geometry, channels, filters, in_shape, out_shape)
         self.has_window, self.forward_block = False, WIDEST_BLOCK
 
-    def choices(self, samples):
+    def choices(self, samples, with_values):
         """Room for a forward pass to note them."""
         cdef Choices choices = Choices.__new__(Choices)
         choices.down, choices.across = self.down, self.across
-        choices.values, choices.taps = [empty((samples,) + self.out_shape) for _ in range(2)]
+        choices.taps = empty((samples,) + self.out_shape)
+        choices.values = empty((samples,) + self.out_shape) if with_values else None
         return choices
 
     cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
@@ -200,21 +202,20 @@ cdef class AveragePool(WindowOp):
         cdef const float* err
         cdef float* corner
         cdef float* target
-        cdef vec share, value
+        cdef vec share
         if not self.covering:
             memset(strip.err_window, 0, plan.window_size * sizeof(float))
         for pixel in range(strip.span.pixels):
             share = self.share(strip, pixel)
             err = strip.err + pixel * plan.pitch
             corner = strip.err_window + strip.pixel_offsets[pixel]
-            for c from 0 <= c < channels by LANES:
-                value = load(err + c) * share
-                for tap in range(taps):
-                    target = corner + tap_offsets[tap] + c
+            for tap in range(taps):
+                target = corner + tap_offsets[tap]
+                for c from 0 <= c < channels by LANES:
                     if overlapping:
-                        store(target, load(target) + value)
+                        store(target + c, load(target + c) + load(err + c) * share)
                     else:
-                        store_some(target, value, channels - c)
+                        store_some(target + c, load(err + c) * share, channels - c)
 
 
 cdef class GlobalAverage(WindowOp):

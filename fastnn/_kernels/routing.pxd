@@ -13,6 +13,7 @@ from fastnn._kernels.simd cimport (
     load,
     load_some,
     lowest_bit,
+    prefetch,
     splat,
     vec,
 )
@@ -37,12 +38,18 @@ cdef inline const float* gains_of(const Source* source, Span span) noexcept nogi
     return source.affine + 3 * padded(source.channels) + span.channel if source.affine else NULL
 
 
+cdef inline void fetch_below(const Source* source, Py_ssize_t at) noexcept nogil:
+    at += source.route.across.out * source.channels
+    prefetch(source.route.taps + at)
+    prefetch(source.route.err + at)
+
+
 cdef inline void add_along_line(
     const Source* source, Span span, Py_ssize_t output, Py_ssize_t above, Py_ssize_t column,
     Py_ssize_t outputs, Py_ssize_t c, Py_ssize_t left, float* target, Py_ssize_t pitch,
 ) noexcept nogil:
-    """For a vector of channels, adds the gradient by some outputs in a row to the span's pixels that
-    they chose. The first one's window starts at the span's `column`, `above` pixels higher."""
+    """For a vector of channels, adds the gradient by a run of outputs to the pixels that they chose.
+    The first one's window starts at the span's `column`, `above` pixels higher."""
     cdef Axis across = source.route.across
     cdef Py_ssize_t _j, tap, at = output * source.channels + span.channel + c
     cdef const float* gains = gains_of(source, span)
@@ -50,6 +57,7 @@ cdef inline void add_along_line(
     for _j in range(outputs):
         err = load_some(source.route.err + at, left) * gain
         chosen = load_some(source.route.taps + at, left) - splat(above)
+        fetch_below(source, at)
         for tap in range(across.kernel):
             if <size_t>(column + tap) < <size_t>span.pixels:
                 add_some(
@@ -107,6 +115,7 @@ cdef inline void add_to_chosen(
         for c from first <= c < min(first + 64, span.channels) by LANES:
             left = span.channels - c
             pixels = load_some(taps + c, left) + splat(corner)
+            fetch_below(source, output * source.channels + span.channel + c)
             bits = lane_bits(less_equal(splat(0), pixels) & less(pixels, splat(span.pixels)))
             inside |= (bits & ((1ULL << min(left, LANES)) - 1)) << (c - first)
         while inside:

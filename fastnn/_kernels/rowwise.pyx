@@ -31,6 +31,7 @@ cnp.import_array()
 
 cdef enum:
     CHUNK = 2048  # floats in a work item, and in a float32 subtotal
+    BLOCK = 16  # most rows that take each step together, so that their latencies overlap
 
 cdef struct Row:
     const float* a
@@ -50,7 +51,13 @@ cdef enum Form:  # of a result, from a power p and two numbers of its row
     TIMES_CENTRED  # p * scale * (b - other)
     MINUS_SCALED  # p * scale - b * other
 
-ctypedef float (*RowFunction)(Row row) noexcept nogil  # writes row.out; may return a number too
+# For a block of rows from `first`: writes their `out`, and may write a number for each.
+ctypedef void (*RowFunction)(Row first, Py_ssize_t rows, float* numbers) noexcept nogil
+
+
+cdef inline Row row_at(Row first, Py_ssize_t i) noexcept nogil:
+    cdef Py_ssize_t at = i * first.size
+    return Row(first.a + at, first.b + at, first.out + at, first.size, first.scale)
 
 
 @cython.final
@@ -61,12 +68,9 @@ cdef class Rows(Job):
     cdef Py_ssize_t rows, rows_per_item
 
     cdef void work(self, Py_ssize_t item, float* scratch) noexcept nogil:
-        cdef Row row = self.first
-        cdef Py_ssize_t i, start = item * self.rows_per_item
-        for i in range(start, min(start + self.rows_per_item, self.rows)):
-            row.a, row.b = self.first.a + i * row.size, self.first.b + i * row.size
-            row.out = self.first.out + i * row.size
-            self.numbers[i] = self.function(row)
+        cdef Py_ssize_t i, end = min((item + 1) * self.rows_per_item, self.rows)
+        for i from item * self.rows_per_item <= i < end by BLOCK:
+            self.function(row_at(self.first, i), min(end - i, BLOCK), self.numbers + i)
 
 
 cdef tuple map_rows(RowFunction function, a, b, float scale=1):
@@ -81,30 +85,45 @@ cdef tuple map_rows(RowFunction function, a, b, float scale=1):
     return out, numbers
 
 
-cdef inline Powers exponentiate(Row row) noexcept nogil:
-    """Writes exp(a - max(a)) to `out`, but for its last vector."""
-    cdef Powers powers
-    cdef Py_ssize_t i, start, last = (row.size - 1) // LANES * LANES, left = row.size - last
+cdef inline void find_top(Row row, Powers* powers) noexcept nogil:
+    cdef Py_ssize_t i, last = (row.size - 1) // LANES * LANES, left = row.size - last
     cdef vec end = choose(first_lanes(left), load_some(row.a + last, left), splat(-INFINITY))
-    cdef vec value, total, along, top = end, other_top = end
+    cdef vec top = end, other_top = end
     for i from 0 <= i < last by LANES:  # two maxima take turns; exp keeps a NaN that they drop
         top, other_top = other_top, at_least(top, load(row.a + i))
         prefetch(row.out + i)
-    top = lane_max(at_least(top, other_top))
-    powers.top, powers.end, powers.last = top, exponential(end - top), last
-    total, along = powers.end, powers.end * load_some(row.b + last, left)
-    powers.total = powers.along = 0
+    powers.top, powers.end, powers.last = lane_max(at_least(top, other_top)), end, last
+
+
+cdef inline void exponentiate_row(Row row, Powers* powers, bint with_b) noexcept nogil:
+    cdef Py_ssize_t i, start, last = powers.last
+    cdef vec value, top = powers.top, total = exponential(powers.end - top)
+    cdef vec along = total * load_some(row.b + last, row.size - last)
+    powers.end, powers.total, powers.along = total, 0, 0
     for start from 0 <= start <= last by CHUNK:
         for i from start <= i < min(start + CHUNK, last) by LANES:
             value = exponential(load(row.a + i) - top)
             store(row.out + i, value)
-            total, along = total + value, along + value * load(row.b + i)
-            prefetch(row.a + row.size + i)
-            prefetch(row.b + row.size + i)
+            total = total + value
+            prefetch(row.a + i + CHUNK)
+            if with_b:
+                along = along + value * load(row.b + i)
+                prefetch(row.b + i + CHUNK)
         powers.total += first_lane(lane_sum(total))
-        powers.along += first_lane(lane_sum(along))
+        if with_b:
+            powers.along += first_lane(lane_sum(along))
         total = along = splat(0)
-    return powers
+
+
+cdef inline void exponentiate(
+    Row first, Py_ssize_t rows, Powers* powers, bint with_b
+) noexcept nogil:
+    """Writes exp(a - max(a)) to each row's `out`, but for its last vector."""
+    cdef Py_ssize_t i
+    for i in range(rows):
+        find_top(row_at(first, i), powers + i)
+    for i in range(rows):
+        exponentiate_row(row_at(first, i), powers + i, with_b)
 
 
 cdef inline vec combined(Form form, vec power, vec b, vec scale, vec other) noexcept nogil:
@@ -141,20 +160,33 @@ cdef inline double dot(const float* x, const float* y, Py_ssize_t size) noexcept
     return total
 
 
-cdef float softmax_row(Row row) noexcept nogil:
-    cdef Powers powers = exponentiate(row)
-    finish(row, powers, SCALED, 1 / powers.total, 0)
-    return 0
+cdef void softmax_rows(Row first, Py_ssize_t rows, float* numbers) noexcept nogil:
+    cdef Powers[BLOCK] powers
+    cdef Py_ssize_t i
+    exponentiate(first, rows, powers, False)
+    for i in range(rows):
+        finish(row_at(first, i), powers[i], SCALED, 1 / powers[i].total, 0)
 
 
-cdef float softmax_gradient_row(Row row) noexcept nogil:
-    cdef Powers powers = exponentiate(row)
-    finish(row, powers, TIMES_CENTRED, 1 / powers.total, powers.along / powers.total)
-    return 0
+cdef void softmax_gradient_rows(Row first, Py_ssize_t rows, float* numbers) noexcept nogil:
+    cdef Powers[BLOCK] powers
+    cdef Py_ssize_t i
+    cdef double share
+    exponentiate(first, rows, powers, True)
+    for i in range(rows):
+        share = 1 / powers[i].total
+        finish(row_at(first, i), powers[i], TIMES_CENTRED, share, powers[i].along * share)
 
 
-cdef float cross_entropy_row(Row row) noexcept nogil:
-    cdef Powers powers = exponentiate(row)
+cdef void cross_entropy_rows(Row first, Py_ssize_t rows, float* numbers) noexcept nogil:
+    cdef Powers[BLOCK] powers
+    cdef Py_ssize_t i
+    exponentiate(first, rows, powers, False)
+    for i in range(rows):
+        numbers[i] = cross_entropy(row_at(first, i), powers[i])
+
+
+cdef inline float cross_entropy(Row row, Powers powers) noexcept nogil:
     cdef vec target, weight = splat(0), gap = splat(0)
     cdef vec shortfall
     cdef Py_ssize_t i
@@ -173,42 +205,48 @@ cdef inline double inverse_length(Row row) noexcept nogil:
     return 0 if length == 0 else 1 / length
 
 
-cdef float normalize_row(Row row) noexcept nogil:
-    cdef double scale = inverse_length(row)
-    cdef Py_ssize_t i
-    for i in range(row.size):
-        row.out[i] = row.a[i] * scale
-    return 0
+cdef void normalize_rows(Row first, Py_ssize_t rows, float* numbers) noexcept nogil:
+    cdef Py_ssize_t i, j
+    cdef double scale
+    cdef Row row
+    for i in range(rows):
+        row = row_at(first, i)
+        scale = inverse_length(row)
+        for j in range(row.size):
+            row.out[j] = row.a[j] * scale
 
 
-cdef float normalize_gradient_row(Row row) noexcept nogil:
-    cdef double scale = inverse_length(row)
-    cdef double along = dot(row.a, row.b, row.size) * scale * scale
-    cdef Py_ssize_t i
-    for i in range(row.size):
-        row.out[i] = (row.b[i] - row.a[i] * along) * scale
-    return 0
+cdef void normalize_gradient_rows(Row first, Py_ssize_t rows, float* numbers) noexcept nogil:
+    cdef Py_ssize_t i, j
+    cdef double scale, along
+    cdef Row row
+    for i in range(rows):
+        row = row_at(first, i)
+        scale = inverse_length(row)
+        along = dot(row.a, row.b, row.size) * scale * scale
+        for j in range(row.size):
+            row.out[j] = (row.b[j] - row.a[j] * along) * scale
 
 
 def softmax(x not None):
-    return map_rows(softmax_row, x, x)[0]
+    return map_rows(softmax_rows, x, x)[0]
 
 
 def softmax_gradient(x not None, err not None):
-    return map_rows(softmax_gradient_row, x, err)[0]
+    return map_rows(softmax_gradient_rows, x, err)[0]
 
 
 def softmax_cross_entropy(logits not None, targets not None, float scale):
     """`scale` times the gradient by the logits, and each row's -sum(targets * log softmax)."""
-    return map_rows(cross_entropy_row, logits, targets, scale)
+    return map_rows(cross_entropy_rows, logits, targets, scale)
 
 
 def normalize(x not None):
-    return map_rows(normalize_row, x, x)[0]
+    return map_rows(normalize_rows, x, x)[0]
 
 
 def normalize_gradient(x not None, err not None):
-    return map_rows(normalize_gradient_row, x, err)[0]
+    return map_rows(normalize_gradient_rows, x, err)[0]
 
 
 def one_hot(labels, Py_ssize_t classes):

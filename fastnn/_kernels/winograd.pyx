@@ -185,9 +185,8 @@ cdef class Winograd(WindowOp):
         cdef double tiles = samples * self.tiles_in(1, self.down.out)
         cdef double pixels = samples * self.down.out * self.across.out
         cdef double cost = PLANES * self.parts * pairs * (tiles + FETCH_COST)
-        cdef double inputs = padded(self.channels) * (1.5 * self.parts - 0.5)  # parts outgrow L2
-        cost += tiles * TRANSFORM_COST * (inputs + padded(self.filters))
-        return self if cost < 0.8 * self.taps * pairs * (pixels + FETCH_COST) else self.direct
+        cost += tiles * TRANSFORM_COST * (self.parts * padded(self.channels) + padded(self.filters))
+        return self if cost < 0.7 * self.taps * pairs * (pixels + FETCH_COST) else self.direct
 
     cdef inline Py_ssize_t tiles_along(self, Py_ssize_t outputs) noexcept nogil:
         cdef Py_ssize_t dilation = self.down.dilation

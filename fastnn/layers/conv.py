@@ -12,6 +12,7 @@ from fastnn._kernels import thin
 from fastnn._kernels.conv import Convolution
 from fastnn._kernels.depthwise import Depthwise, Separable
 from fastnn._kernels.few_filters import FewFilters, has_few_filters
+from fastnn._kernels.planar import Planar, suits_planes
 from fastnn._kernels.stencil import Depthwise3x3, Separable3x3
 from fastnn._kernels.window import WindowOp
 from fastnn._kernels.winograd import Winograd, suits_winograd
@@ -104,6 +105,8 @@ class Conv2D(_Filtering):
     def _op_class(self, geometry: Geometry, channels: int) -> type[WindowOp]:
         if has_few_filters(geometry, channels, self.filters):
             return FewFilters
+        if suits_planes(geometry, channels, self.filters):
+            return Planar
         return Winograd if suits_winograd(geometry) else Convolution
 
 

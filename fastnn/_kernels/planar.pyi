@@ -1,0 +1,6 @@
+from fastnn._geometry import Geometry
+from fastnn._kernels.window import WindowOp
+
+def suits_planes(geometry: Geometry, channels: int, filters: int) -> bool: ...
+
+class Planar(WindowOp): ...

@@ -59,7 +59,7 @@ cdef class Convolution(WindowOp):
         # Going back, each block of channels stages the whole gradient again, so blocks are wide.
         self.backward_block = max(CACHED_WEIGHTS // filters, 1024)
         if self.mixed_taps > 1:
-            self.backward_block = max(CACHED_WEIGHTS // (2 * self.mixed_taps * filters), 32)
+            self.backward_block = max(CACHED_WEIGHTS // (self.mixed_taps * filters), 64)
         inputs = (channels if self.compact else padded(channels)) * self.down.stride
         inputs *= self.across.stride
         least = STREAMING_PIXELS if self.mixing_size > CACHED_WEIGHTS else 48

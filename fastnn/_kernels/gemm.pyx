@@ -85,35 +85,6 @@ cdef inline void tile_of_size(
             store_some(c[i] + j * LANES, sums[i][j], left)
 
 
-cdef inline void tile_of_rows(const Tile* tile, int rows) noexcept nogil:
-    if tile.b_offsets:
-        tile_of_size(tile, rows, TILE_VECTORS, True)
-    elif tile.columns > (TILE_VECTORS - 1) * LANES:
-        tile_of_size(tile, rows, TILE_VECTORS, False)
-    elif tile.columns <= LANES:
-        tile_of_size(tile, rows, 1, False)
-    elif TILE_VECTORS > 2:
-        if tile.columns <= 2 * LANES:
-            tile_of_size(tile, rows, 2, False)
-        else:
-            tile_of_size(tile, rows, 3, False)
-
-
-cdef void run_tile(const Tile* tile, Py_ssize_t rows) noexcept nogil:
-    if rows == TILE_ROWS:
-        tile_of_rows(tile, TILE_ROWS)
-    elif rows == 5:
-        tile_of_rows(tile, 5)
-    elif rows == 4:
-        tile_of_rows(tile, 4)
-    elif rows == 3:
-        tile_of_rows(tile, 3)
-    elif rows == 2:
-        tile_of_rows(tile, 2)
-    else:
-        tile_of_rows(tile, 1)
-
-
 cdef inline bint fetch_from(Lookahead* ahead, Tile* tile) noexcept nogil:
     """Gives the tile the next piece of `ahead` to prefetch, if any is left."""
     while ahead and not ahead.count:
@@ -127,28 +98,63 @@ cdef inline bint fetch_from(Lookahead* ahead, Tile* tile) noexcept nogil:
     return True
 
 
-cdef inline void sweep_rows(const Product* product, Tile* tile, Py_ssize_t column) noexcept nogil:
-    """Runs one block of one panel down all the rows."""
-    cdef Py_ssize_t i, j, rows, row = 0
+cdef inline void run_tile(
+    Tile* tile, Matrix a, Matrix c, Py_ssize_t row, int rows, int vectors, bint is_listed,
+    Lookahead* ahead,
+) noexcept nogil:
+    cdef int i, j
+    for i in range(rows):
+        tile.a[i], tile.c[i] = a.data + offset(a.rows, row + i), c.data + offset(c.rows, row + i)
+        # This also keeps GCC from vectorising the loop, which stalls the tile's first loads.
+        prefetch(tile.c[i] + tile.columns - 1)
+        for j from 0 <= j < vectors * LANES by CACHE_LINE:
+            prefetch(tile.c[i] + j)
+    tile.fetch_step = CACHE_LINE * TILE_VECTORS // 4
+    if not fetch_from(ahead, tile):
+        tile.fetch, tile.fetch_step = tile.b, 0
+    tile_of_size(tile, rows, vectors, is_listed)
+
+
+cdef inline void sweep_tiles(
+    const Product* product, Tile tile, Py_ssize_t column, int vectors, bint is_listed
+) noexcept nogil:
+    cdef Py_ssize_t left, row = 0, end = product.rows
+    cdef Matrix a = product.a, c = product.c
     cdef Lookahead next_block
     next_block.count, next_block.then = 0, product.ahead
     if product.b.cold:
         expect(&next_block, tile.b + tile.depth * tile.b_step, tile.depth * tile.b_step)
-    while row < product.rows:
-        rows = product.rows - row
-        rows = 4 if TILE_ROWS < rows <= 8 else min(rows, TILE_ROWS)  # 1 or 2 rows would be slow
-        for i in range(rows):
-            tile.a[i] = product.a.data + offset(product.a.rows, row + i)
-            tile.c[i] = product.c.data + offset(product.c.rows, row + i) + column
-            # This also keeps GCC from vectorising the loop, which stalls the tile's first loads.
-            prefetch(tile.c[i] + tile.columns - 1)
-            for j from 0 <= j < tile.columns by CACHE_LINE:
-                prefetch(tile.c[i] + j)
-        tile.fetch_step = CACHE_LINE * TILE_VECTORS // 4
-        if not fetch_from(&next_block, tile):
-            tile.fetch, tile.fetch_step = tile.b, 0
-        run_tile(tile, rows)
-        row += rows
+    c.data += column
+    while row < end:
+        left = 4 if TILE_ROWS < end - row <= 8 else min(end - row, TILE_ROWS)  # 1 or 2 are slow
+        if left == TILE_ROWS:
+            run_tile(&tile, a, c, row, TILE_ROWS, vectors, is_listed, &next_block)
+        elif left == 5:
+            run_tile(&tile, a, c, row, 5, vectors, is_listed, &next_block)
+        elif left == 4:
+            run_tile(&tile, a, c, row, 4, vectors, is_listed, &next_block)
+        elif left == 3:
+            run_tile(&tile, a, c, row, 3, vectors, is_listed, &next_block)
+        elif left == 2:
+            run_tile(&tile, a, c, row, 2, vectors, is_listed, &next_block)
+        else:
+            run_tile(&tile, a, c, row, 1, vectors, is_listed, &next_block)
+        row += left
+
+
+cdef void sweep_rows(const Product* product, const Tile* tile, Py_ssize_t column) noexcept nogil:
+    """Runs one block of one panel down all the rows."""
+    if tile.b_offsets:
+        sweep_tiles(product, tile[0], column, TILE_VECTORS, True)
+    elif tile.columns > (TILE_VECTORS - 1) * LANES:
+        sweep_tiles(product, tile[0], column, TILE_VECTORS, False)
+    elif tile.columns <= LANES:
+        sweep_tiles(product, tile[0], column, 1, False)
+    elif TILE_VECTORS > 2:
+        if tile.columns <= 2 * LANES:
+            sweep_tiles(product, tile[0], column, 2, False)
+        else:
+            sweep_tiles(product, tile[0], column, 3, False)
 
 
 cdef void multiply(const Product* product) noexcept nogil:

@@ -48,7 +48,7 @@ cdef inline void add_along_line(
     const Source* source, Span span, Py_ssize_t output, Py_ssize_t above, Py_ssize_t column,
     Py_ssize_t outputs, Py_ssize_t c, Py_ssize_t left, float* target, Py_ssize_t pitch,
 ) noexcept nogil:
-    """For a vector of channels, adds the gradient by a run of outputs to the pixels that they chose.
+    """For a vector of channels, adds a run of outputs' gradient to the pixels that they chose.
     The first one's window starts at the span's `column`, `above` pixels higher."""
     cdef Axis across = source.route.across
     cdef Py_ssize_t _j, tap, at = output * source.channels + span.channel + c

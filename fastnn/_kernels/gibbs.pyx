@@ -66,6 +66,7 @@ cdef struct Patch:
     # A block of a half step: the rows from `top` to `bottom`, and the units from `first` to `end`.
     Py_ssize_t top, bottom, first, end
     float* sums  # (rows, STRIP)
+    bint last  # of a thread's own, so that the weights which follow are in another core's cache
 
 Kind = IntEnum(
     "Kind", {"BINARY": BINARY, "GAUSSIAN": GAUSSIAN, "RECTIFIED": RECTIFIED}, module=__name__
@@ -310,6 +311,7 @@ cdef class Machine(Job):
         cdef Patch patch = Patch(
             self.rows * block // self.blocks, self.rows * (block + 1) // self.blocks,
             strip * self.width, min((strip + 1) * self.width, layer.units), scratch,
+            self.terms != NULL and ends_run(self, item),
         )
         cdef float* measures = self.measures + strip * self.capacity
         cdef Py_ssize_t depth = self.visible.units if self.step.up else self.hidden.units
@@ -386,6 +388,11 @@ cdef inline double cycles_of(Machine machine) noexcept nogil:
     return (machine.rows + 4) * (visible * hidden / 2 + 10 * (visible + hidden)) / LANES + 500
 
 
+cdef inline bint ends_run(Machine machine, Py_ssize_t item) noexcept nogil:
+    cdef Py_ssize_t next_run = ceil_div((item + 1) * machine.runs, machine.items)
+    return machine.items * next_run // machine.runs == item + 1
+
+
 cdef void weigh(
     Machine machine, Patch patch, Py_ssize_t start, Py_ssize_t stop, float* scratch
 ) noexcept nogil:
@@ -396,7 +403,7 @@ cdef void weigh(
     cdef Py_ssize_t pitch = machine.visible.pitch if up else machine.hidden.pitch
     cdef Py_ssize_t rows = patch.bottom - patch.top, columns = patch.end - patch.first
     cdef Py_ssize_t k, depth, most = stop - start if up and not source.binary else WORD
-    cdef Panels block, weights = Panels(machine.weights, PANEL, machine.panel_step, up)
+    cdef Panels block, weights = Panels(machine.weights, PANEL, machine.panel_step, not patch.last)
     cdef const uint64_t* words
     cdef Product product
     weights.data += patch.first // PANEL * weights.panel_step if up else patch.first * PANEL
@@ -425,7 +432,7 @@ cdef void find_term(Machine machine, Py_ssize_t item, float* scratch) noexcept n
     cdef Py_ssize_t start = item // machine.strips * WORD, first = item % machine.strips * STRIP
     cdef float* term = machine.terms + item * machine.rows * STRIP
     cdef Py_ssize_t end = min(first + STRIP, machine.visible.units)
-    cdef Patch patch = Patch(0, machine.rows, first, end, term)
+    cdef Patch patch = Patch(0, machine.rows, first, end, term, False)
     weigh(machine, patch, start, min(start + WORD, machine.hidden.units), scratch)
 
 

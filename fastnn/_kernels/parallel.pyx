@@ -153,9 +153,10 @@ cdef void work_on_tasks(
                 <Job>tasks[i].job, tasks[i].items, taken + i % 2, thread,
                 threads if tasks[i].shared else 1, scratch,
             )
-        taken[thread * LINE + (i + 1) % 2] = 0  # two counters take turns, so that none is in use
-        if threads > 1 and i + 1 < count:
-            wait_for_team()
+        if i + 1 < count:
+            taken[thread * LINE + (i + 1) % 2] = 0  # two counters take turns, so none is in use
+            if threads > 1:
+                wait_for_team()
     set_float_mode(mode)
 
 
@@ -167,7 +168,10 @@ cdef void work_on_shares(
     cdef Py_ssize_t item, owner, turn
     if scratch:
         scratch[0] = 0
-    for turn in range(min(threads, NEIGHBOURS) if items > threads else 1):
+    if items <= threads:  # nothing to help with, so no counter need cross between cores
+        for item in range(items * thread // threads, items * (thread + 1) // threads):
+            job.work(item, scratch)
+    for turn in range(min(threads, NEIGHBOURS) if items > threads else 0):
         owner = (thread + turn) % threads
         while True:
             item = items * owner // threads + take_ticket(&taken[owner * LINE])

@@ -7,7 +7,6 @@ row of its own, so nothing is summed across lanes, and a distance is finished in
 from libc.math cimport NAN, sqrt
 
 from fastnn._kernels.estimate cimport distance_of, hidden_one
-from fastnn._kernels.gemm cimport pack, row_major, transposed
 from fastnn._kernels.measure cimport (
     COSINE,
     JACCARD,
@@ -21,6 +20,7 @@ from fastnn._kernels.measure cimport (
 )
 from fastnn._kernels.simd cimport (
     LANES,
+    ceil_div,
     choose,
     less,
     less_equal,
@@ -54,14 +54,12 @@ cdef void take_directions(Bundle* rows, Py_ssize_t depth) noexcept nogil:
             rows.values[depth + k][n] = value - <float>value
 
 
-cdef bint fill(
-    Metric metric, const float* source, Py_ssize_t count, Py_ssize_t depth, Bundle* rows
+cdef bint find_floors(
+    Metric metric, Bundle* rows, Py_ssize_t count, Py_ssize_t depth
 ) noexcept nogil:
+    """Also sums the masses. Returns whether any of the first `count` rows has a floor."""
     cdef vec value, size, mass = splat(0), floor = splat(0), zero = splat(0), nan = splat(NAN)
     cdef Py_ssize_t k
-    pack(transposed(row_major(source, depth)), depth, count, rows.values[0])
-    if metric == COSINE:
-        take_directions(rows, depth)
     for k in range(depth):
         value = load(rows.values[k])
         size, mass = absolute(value), mass + value
@@ -82,10 +80,15 @@ cdef bint bundle(
 ) noexcept nogil:
     """Fills as many bundles as it takes. Returns whether any row has a floor."""
     cdef bint has_floor = False
-    cdef Py_ssize_t i
-    for i from 0 <= i < rows by LANES:
-        has_floor |= fill(metric, source + i * depth, min(rows - i, LANES), depth, target)
-        target += 1
+    cdef Py_ssize_t i, k, n, bundles = ceil_div(rows, LANES)
+    for i in range(bundles):  # in passes, so that the processor can overlap several bundles
+        for n in range(LANES):
+            for k in range(depth):
+                target[i].values[k][n] = source[min(i * LANES + n, rows - 1) * depth + k]
+    for i in range(bundles if metric == COSINE else 0):
+        take_directions(target + i, depth)
+    for i in range(bundles):
+        has_floor |= find_floors(metric, target + i, min(rows - i * LANES, LANES), depth)
     return has_floor
 
 

@@ -41,6 +41,7 @@ from fastnn._kernels.simd cimport (
 cdef enum:
     WIDTH = 2048  # rows of `b` that are bundled at a time
     LEAST_ROWS = 64  # of `a` in a table's work item, which bundles its `b` anew
+    BUNDLES = 8  # of `a` at a time
     QUERIES = 2 * LANES  # searched side by side
     LEAST_QUERIES = 8  # that repay bundling the database
     MOST_NEIGHBOURS = 64  # bounding k distances takes k^2 steps
@@ -102,18 +103,18 @@ cdef class PointTable(Comparison):
         cdef Py_ssize_t i, row, rows, bottom = block.row + block.rows, depth = self.recipe.depth
         cdef Metric metric = self.recipe.metric
         cdef Bundle* b = <Bundle*>scratch
-        cdef Bundle a
+        cdef Bundle[BUNDLES] a
         cdef bint a_has_floor, b_has_floor
         b_has_floor = bundle(metric, self.b + block.column * depth, block.columns, depth, b)
-        for row from block.row <= row < bottom by LANES:
-            rows = min(bottom - row, LANES)
-            a_has_floor = bundle(metric, self.a + row * depth, rows, depth, &a)
+        for row from block.row <= row < bottom by BUNDLES * LANES:
+            rows = min(bottom - row, BUNDLES * LANES)
+            a_has_floor = bundle(metric, self.a + row * depth, rows, depth, a)
             write_distances(
-                metric, &a, rows, b, block.columns, depth,
+                metric, a, rows, b, block.columns, depth,
                 self.out + row * self.pitch + block.column, self.pitch,
             )
             for i in range(rows if a_has_floor or b_has_floor else 0):
-                self.mend(row + i, a.floor[i], b, block.column, block.columns)
+                self.mend(row + i, a[i // LANES].floor[i % LANES], b, block.column, block.columns)
 
     cdef void mend(
         self, Py_ssize_t row, float floor, const Bundle* b, Py_ssize_t column, Py_ssize_t columns

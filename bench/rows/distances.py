@@ -199,4 +199,6 @@ ROWS = [
         (20_011, 45),
         flops=2 * 613 * 20_011 * 45,
     ),
+    table_row("D10", "L2", "l2", ("PyTorch", "NumPy", "SciPy"), shape=(1501, 2003, 3)),
+    search_row("D11", "1,001 queries", 1001, ("PyTorch", "FAISS"), 5, (5003, 3)),
 ]

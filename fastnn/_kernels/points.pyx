@@ -26,7 +26,9 @@ from fastnn._kernels.simd cimport (
     at_most,
     ceil_div,
     choose,
+    equal,
     is_nan,
+    lane_numbers,
     less,
     less_equal,
     load,
@@ -35,6 +37,7 @@ from fastnn._kernels.simd cimport (
     mask,
     splat,
     store,
+    to_float,
     vec,
 )
 
@@ -188,31 +191,45 @@ cdef class PointSearch(Search):
     cdef void sift_lanes(self, Block block, vec floor, const float* table) noexcept nogil:
         cdef Shortlist* lists = list_of(self, block.shard, block.row)
         cdef vec bar = choose(is_nan(floor), floor, self.bars(block, table))
-        cdef float[LANES] lanes_of_bar
-        cdef Py_ssize_t i, j, run
-        cdef uint64_t pairs
-        for run from 0 <= run < block.columns by RUN:
-            pairs = candidates(bar, table + run * QUERIES, block.columns - run, block.rows)
-            while pairs:
-                j = block.column + run + lowest_bit(pairs) // LANES
-                i, pairs = lowest_bit(pairs) % LANES, pairs & (pairs - 1)
-                enlist(lists + i, self.k, self.between(block.row + i, j), self.first + j)
-                if lists[i].reach < 0:  # spares measuring any more copies of the query
-                    store(lanes_of_bar, bar)
-                    lanes_of_bar[i] = -1
-                    bar = load(lanes_of_bar)
+        cdef Py_ssize_t i, j, first, run
+        cdef uint64_t runs, pairs
+        for first from 0 <= first < block.columns by 64 * RUN:
+            runs = wanted_runs(bar, table + first * QUERIES, block.columns - first, block.rows)
+            while runs:
+                run, runs = first + lowest_bit(runs) * RUN, runs & (runs - 1)
+                pairs = wanted_pairs(bar, table + run * QUERIES, block.columns - run, block.rows)
+                while pairs:
+                    j = block.column + run + lowest_bit(pairs) // LANES
+                    i, pairs = lowest_bit(pairs) % LANES, pairs & (pairs - 1)
+                    enlist(lists + i, self.k, self.between(block.row + i, j), self.first + j)
+                    if lists[i].reach < 0:  # spares measuring any more copies of the query
+                        bar = choose(equal(to_float(lane_numbers()), splat(i)), splat(-1), bar)
 
 
-cdef inline uint64_t candidates(
+cdef inline uint64_t wanted_runs(
     vec bar, const float* table, Py_ssize_t rows, Py_ssize_t queries
 ) noexcept nogil:
-    """The entries that are not over `bar`, as LANES bits for each of up to RUN `rows`."""
-    cdef mask far = less(bar, load(table))
+    """A bit for each of up to 64 runs that has an entry not over `bar`. It takes no branch that
+    the processor would mispredict."""
+    cdef uint64_t runs = 0
+    cdef Py_ssize_t j, run
+    cdef mask far
+    for run in range(min(ceil_div(rows, RUN), 64)):
+        far = less(bar, load(table))
+        for j in range(1, RUN):
+            far &= less(bar, load(table + j * QUERIES))
+        runs |= <uint64_t>(lanes_without(far, queries) != 0) << run
+        table += RUN * QUERIES
+    return runs
+
+
+cdef inline uint64_t wanted_pairs(
+    vec bar, const float* table, Py_ssize_t rows, Py_ssize_t queries
+) noexcept nogil:
+    """A run's entries that are not over `bar`, as LANES bits for each row."""
     cdef uint64_t pairs = 0
     cdef Py_ssize_t j
-    for j in range(1, RUN):
-        far &= less(bar, load(table + j * QUERIES))
-    for j in range(min(rows, RUN) if lanes_without(far, queries) else 0):
+    for j in range(min(rows, RUN)):
         pairs |= lanes_without(less(bar, load(table + j * QUERIES)), queries) << (j * LANES)
     return pairs
 
@@ -220,19 +237,15 @@ cdef inline uint64_t candidates(
 cdef inline vec kth_bound(const float* table, Py_ssize_t rows, Py_ssize_t k) noexcept nogil:
     """In each lane, a value that k entries do not exceed: the kth least of the minima of classes.
     Rows take turns among those, since near rows often lie together. NaN is ignored."""
-    cdef vec minima[CLASSES * MOST_NEIGHBOURS]
     cdef vec least[MOST_NEIGHBOURS]
     cdef vec value
-    cdef Py_ssize_t i, j, classes = min(CLASSES * k + 4, CLASSES * MOST_NEIGHBOURS, rows)
-    for j in range(classes):
-        minima[j] = splat(INFINITY)
-    for i from 0 <= i < rows by classes:
-        for j in range(min(classes, rows - i)):
-            minima[j] = at_most(minima[j], load(table + (i + j) * QUERIES))
+    cdef Py_ssize_t i, j, classes = min(CLASSES * k + 1, rows)
     for i in range(k):
         least[i] = splat(INFINITY)
     for j in range(classes):
-        value = minima[j]
+        value = splat(INFINITY)
+        for i from j <= i < rows by classes:
+            value = at_most(value, load(table + i * QUERIES))
         for i in range(k):
             least[i], value = at_most(least[i], value), at_least(least[i], value)
     return least[k - 1]

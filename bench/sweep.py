@@ -76,9 +76,9 @@ def serve(library):
         if line != last:
             kind, options, insize, batch = json.loads(line)
             run, answer = prepare(library, Case(kind, options, tuple(insize), batch))
-        print(json.dumps({"seconds": median_seconds(run), "answer": answer}), flush=True)
-        last = line
-        signal.alarm(0)
+        figures, last = {"seconds": median_seconds(run), "answer": answer}, line
+        signal.alarm(0)  # first, since the answer gets this process stopped
+        print(json.dumps(figures), flush=True)
 
 
 class Side:
@@ -147,7 +147,9 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--worst", type=int, default=5, help="how many cases to list")
-    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, help="only these layers")
+    parser.add_argument(
+        "--kinds", nargs="+", choices=KINDS, default=KINDS, help="only these layers"
+    )
     parser.add_argument("--serve", choices=SIDES, help=argparse.SUPPRESS)
     parser.add_argument("--write", action="store_true", help="rewrite the performance page")
     options = parser.parse_args()

@@ -1,5 +1,6 @@
 """Where a sliding window goes on an image."""
 
+import math
 from typing import Any, NamedTuple, TypeAlias
 
 from fastnn._options import choice, pair, unpacked
@@ -18,6 +19,11 @@ class Geometry(NamedTuple):
     stride: Pair = (1, 1)
     dilation: Pair = (1, 1)
     padding: tuple[Pair, Pair] = ((0, 0), (0, 0))
+
+    def overhang(self) -> float:
+        """The padded input's area for each output, counted in steps of the stride."""
+        axes = zip(self.out, self.kernel, self.dilation, self.stride, strict=True)
+        return math.prod(1 + (taps - 1) * gap // step / out for out, taps, gap, step in axes)
 
 
 def pointwise(pixels: int) -> Geometry:

@@ -96,6 +96,12 @@ def test_few_filters(options, size, channels, filters, samples):
     assert_matches_reference(fitted(nn.Conv2D(filters, **options), (*size, channels + 16)), samples)
 
 
+@given(window_options, pairs(24, 70), st.integers(1, 9), st.integers(1, 5), st.integers(1, 4))
+def test_few_channels_and_filters(options, size, channels, filters, samples):
+    options["kernel_size"] = tuple(side + 2 for side in options["kernel_size"])
+    assert_matches_reference(fitted(nn.Conv2D(filters, **options), (*size, channels)), samples)
+
+
 @pytest.mark.parametrize(
     ("side", "stride", "dilation"),
     [(side, 1, dilation) for side in range(2, 10) for dilation in (1, 2)]
@@ -125,6 +131,7 @@ TALL = {
     "strided 7x7 conv": lambda: nn.Conv2D(40, 7, stride=2, padding=2),
     "dilated 3x3 conv": lambda: nn.Conv2D(70, 3, dilation=3, padding="same"),
     "conv with few filters": lambda: nn.Conv2D(1, (5, 2), dilation=2, padding="same"),
+    "strided conv with few filters": lambda: nn.Conv2D(2, 7, stride=2, padding="same"),
     "strided conv": lambda: nn.Conv2D(70, 3, stride=2),
     "skipping conv": lambda: nn.Conv2D(9, 1, stride=3),
     "pointwise conv": lambda: nn.Conv2D(140, 1),

@@ -9,6 +9,11 @@ import fastnn as nn
 LAYERS = {
     "global average": lambda: [nn.GlobalAvgPool2D()],
     "max-pool's gradient": lambda: [nn.DepthwiseConv2D(3), nn.BatchNorm(), nn.MaxPool2D(3, 1)],
+    "wide max-pool": lambda: [nn.DepthwiseConv2D(2), nn.MaxPool2D(7, 1, "same")],
+    "planes": lambda: [nn.Conv2D(3, 1), nn.ReLU(), nn.Conv2D(2, 7, 2), nn.Conv2D(1, 5)],
+    "Winograd in parts": lambda: [nn.Conv2D(70, 7), nn.Conv2D(40, 6, 2)],
+    "dilated Winograd": lambda: [nn.Conv2D(70, 4, dilation=2), nn.Conv2D(1, 3)],
+    "wide dense": lambda: [nn.GlobalAvgPool2D(), nn.Dense(1500), nn.Dense(700), nn.Dense(1)],
 }
 
 

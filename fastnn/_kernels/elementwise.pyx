@@ -77,11 +77,9 @@ cdef inline void map_run(
                 stream(out + i + j, value)
             else:
                 store(out + i + j, value)
-        prefetch(a + i + AHEAD)
-        if function >= RELU_GRADIENT:
+        if streams:  # from a cache, the processor's own prefetching does better
+            prefetch(a + i + AHEAD)
             prefetch(b + i + AHEAD)
-        if not streams:
-            prefetch(out + i + AHEAD)
     for i from whole <= i < size by LANES:
         value = evaluate(function, load_some(a + i, size - i), load_some(b + i, size - i))
         store_some(out + i, value, size - i)

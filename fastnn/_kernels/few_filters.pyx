@@ -1,6 +1,6 @@
 """Convolution with so few filters that they would fill only a few lanes of a vector.
 
-The channels go across the vectors instead, and the weights are laid out as (taps x filters,
+The channels go across the vectors instead, and the weights are laid out as (filters x taps,
 channels). Going forward, each output is a dot product. Going back, both products take patches of
 the gradient rather than of the input.
 """
@@ -37,13 +37,12 @@ cdef enum:  # the work buffers
 
 
 def has_few_filters(geometry, Py_ssize_t channels, Py_ssize_t filters):
-    """Strides count against it, since both products on the way back visit the pixels that they
-    skip. So do channels that leave a vector partly empty, and sums too short to repay their end."""
-    cdef Py_ssize_t skip = geometry.stride[0] * geometry.stride[1]
+    """Strides and borders count against it, since both products on the way back visit the whole
+    window. So do vectors that the channels leave partly empty, and short sums."""
+    cdef double visits = geometry.stride[0] * geometry.stride[1] * geometry.overhang()
+    cdef double cost = filters * (1 + 2 * visits) * padded(channels) / channels
     cdef Py_ssize_t depth = geometry.kernel[0] * geometry.kernel[1] * channels
-    cdef Py_ssize_t cost = filters * (1 + 2 * skip) * padded(channels)
-    pays = cost <= 2 * LANES * channels and depth >= 2 * LANES * filters
-    return pays and 2 * filters <= LANES <= channels
+    return cost <= 2.5 * LANES and depth >= 2 * LANES * filters and filters < LANES <= channels
 
 
 cdef void exchange(
@@ -56,9 +55,9 @@ cdef void exchange(
             at = (tap * op.channels + block.channel + c) * op.filters
             for f in range(op.filters):
                 if to_own:
-                    own[(tap * op.filters + f) * pitch + c] = stored[at + f]
+                    own[(f * op.taps + tap) * pitch + c] = stored[at + f]
                 else:
-                    stored[at + f] = own[(tap * op.filters + f) * pitch + c]
+                    stored[at + f] = own[(f * op.taps + tap) * pitch + c]
 
 
 cdef class FewFilters(WindowOp):
@@ -97,20 +96,24 @@ cdef class FewFilters(WindowOp):
         cdef Py_ssize_t pitch = padded(self.channels)
         self.stage(plan, strip, 0, self.channels)
         cdef Matrix inputs = Matrix(strip.window, patches(strip), listed(strip.tap_offsets))
+        cdef Py_ssize_t joined = 1  # taps in a run
+        if plan.pitch == pitch and self.across.dilation == 1:
+            joined = self.across.kernel
+            inputs.columns = every(self.down.dilation * plan.width * pitch)
         cdef Dots dots = Dots(
-            strip.wanted.pixels, self.filters, self.taps, pitch,
+            strip.wanted.pixels, self.filters, self.taps // joined, joined * pitch,
             from_row(inputs, strip.wanted.pixel - strip.span.pixel),
-            Matrix(<float*>plan.packed, every(pitch), every(self.filters * pitch)),
+            Matrix(<float*>plan.packed, every(self.taps * pitch), every(joined * pitch)),
             row_major(output_of(self, plan, strip), self.filters),
             plan.bias, False,
         )
         dot_products(&dots)
 
     cdef void begin_block(self, const Plan* plan, Strip* strip) noexcept nogil:
-        cdef Py_ssize_t i, filters = self.filters
-        for i in range(self.taps * filters):
+        cdef Py_ssize_t i, taps = self.taps
+        for i in range(self.filters * taps):
             as_table(strip.work[PATCH_OFFSETS])[i] = (
-                i % filters - strip.tap_offsets[i // filters] // plan.pitch * filters
+                i // taps - strip.tap_offsets[i % taps] // plan.pitch * self.filters
             )
         exchange(self, strip.span, <float*>plan.mixing, strip.work[WEIGHTS], plan.pitch, True)
         memset(strip.work[SPREAD_ERR], 0, plan.work_sizes[SPREAD_ERR] * sizeof(float))

@@ -52,14 +52,10 @@ cdef struct Layout:
 
 def suits_planes(geometry, Py_ssize_t channels, Py_ssize_t filters):
     """Whether it beats a convolution that spends a vector on each weight of a filter."""
-    cdef double waste = 1  # positions in a plane, for each output
-    for axis in range(2):
-        reach = (geometry.kernel[axis] - 1) * geometry.dilation[axis] // geometry.stride[axis]
-        waste *= (geometry.out[axis] + reach) / geometry.out[axis]
     cdef double depth = geometry.kernel[0] * geometry.kernel[1] * channels
     cdef double inputs = geometry.stride[0] * geometry.stride[1] * ceil_div(channels, LANES)
     skips_lines = geometry.kernel[0] == 1 < geometry.stride[0]  # which the window then lacks
-    cost = waste * (depth * filters / LANES + TRANSPOSE_COST * inputs)
+    cost = geometry.overhang() * (depth * filters / LANES + TRANSPOSE_COST * inputs)
     return cost < depth and channels < 2 * LANES and not skips_lines
 
 

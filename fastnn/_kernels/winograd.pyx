@@ -180,8 +180,9 @@ cdef class Winograd(WindowOp):
         self.least_pixels = self.forward_pixels // 2
 
     cdef WindowOp for_batch(self, Py_ssize_t samples):
-        """Few tiles do not repay the larger kernels, nor few channels the transforms."""
-        cdef double pairs = self.channels * padded(self.filters)
+        """Few tiles do not repay the larger kernels, nor few channels the transforms. A product
+        that is one vector wide runs at two thirds of the usual speed."""
+        cdef double pairs = self.channels * max(padded(self.filters), 1.5 * LANES)
         cdef double tiles = samples * self.tiles_in(1, self.down.out)
         cdef double pixels = samples * self.down.out * self.across.out
         cdef double cost = PLANES * self.parts * pairs * (tiles + FETCH_COST)

@@ -1,5 +1,6 @@
 """Pooling."""
 
+import math
 from typing import Any, ClassVar
 
 from fastnn._fusion import Part
@@ -73,7 +74,9 @@ class GlobalAvgPool2D(WindowLayer):
     def _make_op(self, geometry: Geometry, image: Shape) -> WindowOp:
         if _is_large(image):
             image = (image[0], 1, image[2])
-        return GlobalAverage(self._geometry(image), image[2], image[2], image, image[2:])
+        is_tiny = math.prod(image) <= 64  # too small to repay the set-up of a long sum
+        op_class = AveragePool if is_tiny else GlobalAverage
+        return op_class(self._geometry(image), image[2], image[2], image, image[2:])
 
     def _adapters(self, place: Place) -> list[Part]:
         image = self._image(self._in_shape)

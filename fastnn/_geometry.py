@@ -20,6 +20,10 @@ class Geometry(NamedTuple):
     dilation: Pair = (1, 1)
     padding: tuple[Pair, Pair] = ((0, 0), (0, 0))
 
+    def skips_lines(self) -> bool:
+        """If so, a kernel's window holds only the lines of the input that are used."""
+        return self.kernel[0] == 1 < self.stride[0]
+
     def overhang(self) -> float:
         """The padded input's area for each output, counted in steps of the stride."""
         axes = zip(self.out, self.kernel, self.dilation, self.stride, strict=True)

@@ -96,6 +96,16 @@ def test_few_filters(options, size, channels, filters, samples):
     assert_matches_reference(fitted(nn.Conv2D(filters, **options), (*size, channels + 16)), samples)
 
 
+@pytest.mark.parametrize("channels", [3, 64])
+def test_lines_that_a_stride_skips_play_no_part(channels):
+    layer = nn.Conv2D(1, (1, 7), stride=(2, 1), insize=(40, 70, channels))
+    x, err = random(2, 40, 70, channels), random(2, *layer.outsize())
+    expected = layer.backprop(layer.forward(x)[1], err)
+    x[:, 1::2] = np.nan
+    nn.Conv2D(1, (2, 7), insize=x.shape[1:]).compute(x)  # leaves NaNs in the scratch
+    np.testing.assert_equal(layer.backprop(layer.forward(x)[1], err), expected)
+
+
 @given(window_options, pairs(24, 70), st.integers(1, 9), st.integers(1, 5), st.integers(1, 4))
 def test_few_channels_and_filters(options, size, channels, filters, samples):
     options["kernel_size"] = tuple(side + 2 for side in options["kernel_size"])

@@ -42,7 +42,8 @@ def has_few_filters(geometry, Py_ssize_t channels, Py_ssize_t filters):
     cdef double visits = geometry.stride[0] * geometry.stride[1] * geometry.overhang()
     cdef double cost = filters * (1 + 2 * visits) * padded(channels) / channels
     cdef Py_ssize_t depth = geometry.kernel[0] * geometry.kernel[1] * channels
-    return cost <= 2.5 * LANES and depth >= 2 * LANES * filters and filters < LANES <= channels
+    pays = cost <= 2.5 * LANES and depth >= 2 * LANES * filters
+    return pays and filters < LANES <= channels and not geometry.skips_lines()
 
 
 cdef void exchange(

@@ -54,9 +54,8 @@ def suits_planes(geometry, Py_ssize_t channels, Py_ssize_t filters):
     """Whether it beats a convolution that spends a vector on each weight of a filter."""
     cdef double depth = geometry.kernel[0] * geometry.kernel[1] * channels
     cdef double inputs = geometry.stride[0] * geometry.stride[1] * ceil_div(channels, LANES)
-    skips_lines = geometry.kernel[0] == 1 < geometry.stride[0]  # which the window then lacks
     cost = geometry.overhang() * (depth * filters / LANES + TRANSPOSE_COST * inputs)
-    return cost < depth and channels < 2 * LANES and not skips_lines
+    return cost < depth and channels < 2 * LANES and not geometry.skips_lines()
 
 
 cdef void transpose_rows(

@@ -9,6 +9,7 @@ export PATH := $(BIN):$(PATH)
 PYTEST := $(PY) -m pytest -q
 SIDE_BY_SIDE := OMP_WAIT_POLICY=passive $(PYTEST) -n 5 --dist worksteal  # a few long tests
 TARGET = $$($(PY) -c 'import fastnn; print(fastnn.cpu_target())')
+AVX2_PEERS := PyTorch OpenVINO NumPy FAISS torchvision Albumentations
 
 .NOTPARALLEL:  # the builds share build/, and each is parallel itself
 .PHONY: demo test lint build wheel reference bench clean
@@ -43,8 +44,9 @@ reference: build $(VENV)/.has-test
 bench: build $(VENV)/.has-test $(VENV)/.has-peers
 	$(PY) -m bench --write
 	$(PY) -m bench.sweep --write
-	if [ $(TARGET) = avx512 ]; then FASTNN_CPU=avx2 $(PY) -m bench.sweep --write; fi
 	$(PY) -m bench.scaling --write
+	if [ $(TARGET) = avx512 ]; then export FASTNN_CPU=avx2; $(PY) -m bench.sweep --write && \
+	    $(PY) -m bench --write --musts --rounds 2 --libraries $(AVX2_PEERS); fi
 
 clean:
 	rm -rf build dist fastnn/_targets fastnn/*.so *.egg-info

@@ -50,6 +50,7 @@ def run_row(row, options):
 def main():
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"of {' '.join(ROWS)}; by default, all")
+    parser.add_argument("--musts", action="store_true", help="only the rows that have a target")
     parser.add_argument("--libraries", nargs="+", help="only these peers")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1, help="for a library in a round")
@@ -60,11 +61,13 @@ def main():
         parser.error(f"there is no row {unknown.pop()}")
     limits, results = machine.describe(), {}
     print(report.hardware(limits), report.HEADER, sep="\n\n", flush=True)
-    for name in options.rows or ROWS:
+    for name in options.rows or [name for name in ROWS if ROWS[name].must or not options.musts]:
         results[name] = run_row(ROWS[name], options)
         print(report.line(ROWS[name], results[name], limits), flush=True)
     if options.write:
         report.write(results, limits)
+    if options.write and not options.musts:
+        report.draw({name: results[name] for name in results if ROWS[name].must})
 
 
 if __name__ == "__main__":

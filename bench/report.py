@@ -51,8 +51,7 @@ def replace_section(name, text):
 
 def write(results, limits):
     lines = [line(ROWS[name], figures, limits) for name, figures in results.items()]
-    replace_section("rows", "\n".join([hardware(limits), "", HEADER, *lines]))
-    draw({name: figures for name, figures in results.items() if ROWS[name].must})
+    replace_section(f"rows {limits['target']}", "\n".join([hardware(limits), "", HEADER, *lines]))
 
 
 def draw(results):

@@ -144,7 +144,7 @@ def summary(ratios, crashes, worst):
 
 def main():
     parser = argparse.ArgumentParser("python -m bench.sweep", description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=100)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--worst", type=int, default=5, help="how many cases to list")
     parser.add_argument(

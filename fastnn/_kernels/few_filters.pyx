@@ -69,6 +69,7 @@ cdef class FewFilters(WindowOp):
         self.mixing_size, self.must_pack = self.taps * channels * filters, True
         self.forward_window = channels
         self.backward_block = CHANNEL_BLOCK if self.down.extra else STREAMING_BLOCK
+        self.compact = self.taps == 1 and channels % LANES == 0  # the input may then be the window
         inputs = self.down.stride * self.across.stride
         self.forward_pixels = max(WINDOW_FLOATS // 2 // (padded(channels) * inputs), 1)
         # Each strip also goes back through the lines that it shares, so strips are tall.

@@ -127,8 +127,8 @@ cdef class WindowOp:
         if self.is_contiguous(plan):
             span.pixel = (strip.image * down.size + top) * across.size
             span.pixels *= strip.images * lines
-            if plan.pitch == channels == padded(self.channels) and is_plain(&plan.x):
-                strip.window = <float*>plan.x.data + span.pixel * channels
+            if plan.pitch == self.channels == padded(self.channels) and is_plain(&plan.x):
+                strip.window = <float*>plan.x.data + span.pixel * self.channels + channel
             else:
                 read(&plan.x, span, strip.window, plan.pitch)
             return

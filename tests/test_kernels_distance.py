@@ -104,6 +104,16 @@ def test_tight_clusters(metric, length, spread, scale):
         np.testing.assert_equal(knn(a, b, 5, metric), (distances, indices))
 
 
+@pytest.mark.parametrize("metric", ["sqeuclidean", "cosine"])
+@pytest.mark.parametrize("length", [128, 300, 760])
+def test_loose_clusters_whose_products_partly_cancel(metric, length):
+    rng = np.random.default_rng(0)
+    centres = rng.standard_normal((60, length))[rng.integers(60, size=500)]
+    x = (centres + 0.27 * rng.standard_normal(centres.shape)).astype(np.float32)
+    a, b = np.split(x, [100])
+    np.testing.assert_allclose(pairwise(a, b, metric), reference(a, b, metric), rtol=1e-5)
+
+
 @every_metric
 def test_odd_rows_among_tight_clusters(metric):
     a, b = np.split(tight_clusters(2150, 20, 1e-4), [150])

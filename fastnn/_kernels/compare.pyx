@@ -10,7 +10,7 @@ import numpy as np
 
 cimport cython
 cimport numpy as cnp
-from libc.math cimport isfinite
+from libc.math cimport isfinite, sqrt
 from libc.stdint cimport uint64_t
 
 from fastnn._kernels.estimate cimport (
@@ -27,7 +27,7 @@ from fastnn._kernels.estimate cimport (
     rows_from,
     rows_in,
 )
-from fastnn._kernels.gemm cimport pack, packed_size, row_major, transposed
+from fastnn._kernels.gemm cimport DEPTH_BLOCK, pack, packed_size, row_major, transposed
 from fastnn._kernels.measure cimport (
     COSINE,
     L1,
@@ -69,6 +69,7 @@ cdef enum:
     MUCH = 1 << 22  # terms that repay choosing the form
     RARE = 32  # measuring one pair in so many costs about what summing differences does
     TRUSTED = 16  # a gap is good to 1e-5 of itself while it exceeds its rows' size over this
+    SHALLOW = 64  # the depth up to which that holds
     ROUNDED = 4096  # the same for one that is summed from the differences of prepared rows
 
 
@@ -230,9 +231,12 @@ cdef class Table(Comparison):
 
     cdef float* out
     cdef Py_ssize_t pitch
+    cdef float trusted
 
     def __init__(self, metric, a, b):
-        self.plan(metric, a, b, TRUSTED, True)
+        # A product's rounding grows as the root of its depth, up to that of the tile's longest sum.
+        self.trusted = TRUSTED * sqrt(SHALLOW / <double>min(max(b.shape[1], SHALLOW), DEPTH_BLOCK))
+        self.plan(metric, a, b, self.trusted, True)
 
     def fill(self, a not None, b not None, ndarray out not None):
         self.out = start_of(out, len(a), len(b), &self.pitch)
@@ -302,6 +306,7 @@ cdef class Table(Comparison):
         self, Metric metric, Py_ssize_t i, Block block, Rows b, const float* row
     ) noexcept nogil:
         cdef Rows a = rows_from(self.prepared, i, 0)
+        cdef vec trusted = splat(self.trusted)
         cdef vec gap, term = splat(a.term[0]), size = splat(a.size[0]), mass = splat(a.mass[0])
         cdef float* out = self.out + i * self.pitch + block.column
         cdef Py_ssize_t[WIDEST] doubtful
@@ -311,7 +316,7 @@ cdef class Table(Comparison):
             left = min(block.columns - j, LANES)
             gap = gap_of(load_some(row + j, left), term, b.term + j)
             store_some(out + j, distance_of(metric, gap, mass, b.mass + j), left)
-            lanes = lanes_without(less_equal(size + load(b.size + j), gap * splat(TRUSTED)), left)
+            lanes = lanes_without(less_equal(size + load(b.size + j), gap * trusted), left)
             while lanes:
                 doubtful[count] = j + lowest_bit(lanes)
                 count, lanes = count + 1, lanes & (lanes - 1)

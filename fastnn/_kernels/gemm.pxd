@@ -1,6 +1,9 @@
 from fastnn._kernels.simd cimport LANES, PANEL, round_up
 
 
+cdef enum:
+    DEPTH_BLOCK = 768  # most rows of a panel that are used at a time; L2 feeds them fast enough
+
 cdef struct Index:
     # Where position i of an axis lies: at table[i], or at i * step if there is no table.
     Py_ssize_t step

@@ -24,7 +24,6 @@ from fastnn._kernels.simd cimport (
 )
 
 cdef enum:
-    DEPTH_BLOCK = 768  # most rows of a panel that are used at a time; L2 feeds them fast enough
     FEW_STREAMS = 16  # rows that a processor can fetch side by side
     LONG_ROW = 256  # floats
 

@@ -4,8 +4,8 @@ With a 3x3 kernel, each 6x6 square of the window yields a tile of 4x4 outputs fr
 multiplications instead of 144. Squares and kernels are transformed into 36 planes, each of which is
 one matrix product. Both gradients are the exact transposes of that.
 
-Kernels of 2 to 5 a side have tiles of 5 to 2. A dilation spreads the tiles out, so that they
-interleave. A larger or strided kernel is a sum of such parts, whose squares count as more channels.
+Kernels of 2 to 5 a side have tiles of 5 to 2. Others are cut into such parts (tiling.pxd), whose
+squares count as more channels.
 """
 
 cimport cython
@@ -32,6 +32,7 @@ from fastnn._kernels.memory cimport data_of, empty
 from fastnn._kernels.operand cimport padded
 from fastnn._kernels.parallel cimport Job
 from fastnn._kernels.simd cimport LANES, PANEL, ceil_div, load_some, splat, vec
+from fastnn._kernels.tiling cimport Corner, Split, next_tile, split_of, taps_of, tiles_in
 from fastnn._kernels.toom cimport (
     EVALUATE,
     EVALUATE_BACK,
@@ -62,24 +63,10 @@ cdef enum:  # what things cost, counted in multiply-adds
     TRANSFORM_COST = 250  # of one channel of one tile
     FETCH_COST = 12  # of one weight
 
-cdef struct Split:
-    # Along either axis, term t of part p is the kernel's tap p * part_step + t * term_step.
-    Py_ssize_t parts, terms, part_step, term_step
-
-cdef struct Corner:
-    Py_ssize_t image, row, column  # of a tile's first output, within its strip
-
 cdef struct Planes:
     # Element (plane, i, j) is data[plane * size + i * pitch + j].
     float* data
     Py_ssize_t size, pitch
-
-
-cdef Split split_of(Py_ssize_t side, Py_ssize_t stride) noexcept:
-    if stride > 1:
-        return Split(stride, ceil_div(side, stride), 1, stride)
-    cdef Py_ssize_t parts = ceil_div(side, 4) if side >= POINTS else 1
-    return Split(parts, ceil_div(side, parts), ceil_div(side, parts), 1)
 
 
 def suits_winograd(geometry):
@@ -148,7 +135,7 @@ cdef class KernelPacking(Job):
         cdef Planes kernels = self.op.kernel_panel(self.target, first)
         cdef Square taps
         for row in range(item % runs * 16, min(item % runs * 16 + 16, depth)):
-            taps = self.op.kernel_at(self.weights, row // channels, row % channels)
+            taps = taps_of(self.op, self.op.split, self.weights, row // channels, row % channels)
             for j from 0 <= j < width by LANES:
                 self.op.transform_kernel(taps, first + j, square_at(kernels, row, j), False)
 
@@ -183,35 +170,14 @@ cdef class Winograd(WindowOp):
         """Few tiles do not repay the larger kernels, nor few channels the transforms. A product
         that is one vector wide runs at two thirds of the usual speed."""
         cdef double pairs = self.channels * max(padded(self.filters), 1.5 * LANES)
-        cdef double tiles = samples * self.tiles_in(1, self.down.out)
+        cdef double tiles = samples * tiles_in(self, 1, self.down.out)
         cdef double pixels = samples * self.down.out * self.across.out
         cdef double cost = PLANES * self.parts * pairs * (tiles + FETCH_COST)
         cost += tiles * TRANSFORM_COST * (self.parts * padded(self.channels) + padded(self.filters))
         return self if cost < 0.7 * self.taps * pairs * (pixels + FETCH_COST) else self.direct
 
-    cdef inline Py_ssize_t tiles_along(self, Py_ssize_t outputs) noexcept nogil:
-        cdef Py_ssize_t dilation = self.down.dilation
-        return outputs // self.tile * dilation + min(outputs % self.tile, dilation)
-
-    cdef inline Py_ssize_t after(self, Py_ssize_t start) noexcept nogil:
-        """Along an axis, the output at which the next tile starts."""
-        cdef Py_ssize_t dilation = self.down.dilation
-        if dilation > 1 and (start + 1) % dilation:
-            return start + 1
-        return start + 1 - dilation + self.tile
-
-    cdef inline Corner next_tile(self, Corner at, Py_ssize_t rows) noexcept nogil:
-        if self.after(at.column) < self.across.out:
-            return Corner(at.image, at.row, self.after(at.column))
-        if self.after(at.row) < rows:
-            return Corner(at.image, self.after(at.row), 0)
-        return Corner(at.image + 1, 0, 0)
-
-    cdef Py_ssize_t tiles_in(self, Py_ssize_t images, Py_ssize_t rows) noexcept nogil:
-        return images * self.tiles_along(rows) * self.tiles_along(self.across.out)
-
     cdef Planes planes(self, const Plan* plan, const Strip* strip, int buffer) noexcept nogil:
-        cdef Py_ssize_t tiles = self.tiles_in(plan.images, plan.rows)
+        cdef Py_ssize_t tiles = tiles_in(self, plan.images, plan.rows)
         cdef Py_ssize_t channels = plan.block if plan.backward else self.channels
         cdef float* data = strip.work[buffer] if strip else NULL
         if buffer == INPUTS:  # the last part's last vector is whole too
@@ -221,23 +187,6 @@ cdef class Winograd(WindowOp):
         if buffer == KERNEL_GRADS:
             return planes_of(data, self.parts * channels, self.filters)
         return planes_of(data, self.parts, packed_size(self.filters, channels))
-
-    cdef Square kernel_at(
-        self, const float* weights, Py_ssize_t part, Py_ssize_t channel
-    ) noexcept nogil:
-        """A part's taps for one channel and all filters, in an array shaped as the weights."""
-        cdef Split split = self.split
-        cdef Py_ssize_t kernel = self.down.kernel, tap = self.channels * self.filters
-        cdef Py_ssize_t i = part // split.parts * split.part_step
-        cdef Py_ssize_t j = part % split.parts * split.part_step
-        return Square(
-            <float*>weights + (i * kernel + j) * tap + channel * self.filters,
-            split.term_step * kernel * tap,
-            split.term_step * tap,
-            min(ceil_div(kernel - i, split.term_step), split.terms),
-            min(ceil_div(kernel - j, split.term_step), split.terms),
-            self.filters,
-        )
 
     cdef inline void transform_kernel(
         self, Square taps, Py_ssize_t filter, Square values, bint back
@@ -286,7 +235,7 @@ cdef class Winograd(WindowOp):
         cdef float* corner
         cdef Square square, values
         cdef Corner at = Corner(0, 0, 0)
-        for tile in range(self.tiles_in(strip.images, strip.rows)):
+        for tile in range(tiles_in(self, strip.images, strip.rows)):
             for part in range(self.parts):  # each overwrites the spare lanes of the one before
                 row = at.image * plan.lines + at.row * stride + part // self.split.parts * part_step
                 column = at.column * stride + part % self.split.parts * part_step
@@ -298,7 +247,7 @@ cdef class Winograd(WindowOp):
                         transform(INTERPOLATE, POINTS, values, square, NULL)
                     else:
                         transform(INTERPOLATE_BACK, POINTS, square, values, NULL)
-            at = self.next_tile(at, strip.rows)
+            at = next_tile(self, at, strip.rows)
 
     cdef void transform_tiles(
         self, const Plan* plan, Strip* strip, float* pixels, Py_ssize_t pitch, Py_ssize_t filters,
@@ -309,7 +258,7 @@ cdef class Winograd(WindowOp):
         cdef Py_ssize_t tile, c, width = self.across.out, step = self.down.dilation
         cdef Square square, values
         cdef Corner at = Corner(0, 0, 0)
-        for tile in range(self.tiles_in(strip.images, strip.rows)):
+        for tile in range(tiles_in(self, strip.images, strip.rows)):
             square = Square(
                 pixels + ((at.image * strip.rows + at.row) * width + at.column) * pitch,
                 step * width * pitch, step * pitch, ceil_div(strip.rows - at.row, step),
@@ -325,12 +274,12 @@ cdef class Winograd(WindowOp):
                         load_some(bias + c, filters - c) if bias else splat(0),
                     )
                 square.data, square.lanes = square.data + LANES, square.lanes - LANES
-            at = self.next_tile(at, strip.rows)
+            at = next_tile(self, at, strip.rows)
 
     cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
         cdef Planes kernels, inputs = self.planes(plan, strip, INPUTS)
         cdef Planes outputs = self.planes(plan, strip, OUTPUTS)
-        cdef Py_ssize_t first, filters, plane, tiles = self.tiles_in(strip.images, strip.rows)
+        cdef Py_ssize_t first, filters, plane, tiles = tiles_in(self, strip.images, strip.rows)
         cdef Lookahead ahead
         cdef Product product
         ahead.then = &strip.ahead
@@ -362,7 +311,7 @@ cdef class Winograd(WindowOp):
         cdef float* packed_taps = strip.work[KERNEL_GRADS]
         cdef Square taps, source, target
         for part in range(self.parts if plan.want_input else 0):
-            taps = self.kernel_at(plan.mixing, part, strip.span.channel)
+            taps = taps_of(self, self.split, plan.mixing, part, strip.span.channel)
             for i in range(taps.rows):
                 for j in range(taps.columns):
                     at = i * taps.row_step + j * taps.column_step
@@ -382,7 +331,7 @@ cdef class Winograd(WindowOp):
         cdef Planes errs = self.planes(plan, strip, OUTPUTS)
         cdef Planes kernels = self.planes(plan, strip, TRANSPOSED_KERNELS)
         cdef Planes grads = self.planes(plan, strip, KERNEL_GRADS)
-        cdef Py_ssize_t plane, part, tiles = self.tiles_in(strip.images, strip.rows)
+        cdef Py_ssize_t plane, part, tiles = tiles_in(self, strip.images, strip.rows)
         cdef Py_ssize_t channels = strip.span.channels
         cdef Lookahead ahead
         cdef Product product
@@ -423,8 +372,9 @@ cdef class Winograd(WindowOp):
         cdef Py_ssize_t row, filter, channels = strip.span.channels
         cdef Square taps
         for row in range(self.parts * channels):
-            taps = self.kernel_at(
-                strip.mixing_grad, row // channels, strip.span.channel + row % channels
+            taps = taps_of(
+                self, self.split, strip.mixing_grad, row // channels,
+                strip.span.channel + row % channels,
             )
             for filter from 0 <= filter < self.filters by LANES:
                 self.transform_kernel(taps, filter, square_at(grads, row, filter), True)

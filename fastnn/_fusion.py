@@ -84,8 +84,8 @@ class Link:
         pending = affine is not None or self.relu
         choices = None if self.pool is None else self.pool.choices(len(x), pending)
         y, gathered = forward(self.op, operand, weights, addend, want_moments, choices)
-        if choices is not None:  # with nothing pending, only the data's shape counts
-            operand = Operand(choices.values if pending else y, affine, self.relu)
+        if choices is not None:  # with nothing pending, the way back reads no values: any will do
+            operand = Operand(choices.values if pending else choices.taps, affine, self.relu)
         return y, gathered, Taped(None if affine is None else x, operand, moments, choices)
 
     def backward(

@@ -106,6 +106,42 @@ def test_lines_that_a_stride_skips_play_no_part(channels):
     np.testing.assert_equal(layer.backprop(layer.forward(x)[1], err), expected)
 
 
+@pytest.mark.parametrize(("channels", "filters", "side"), [(3, 2, 5), (64, 1, 5), (64, 64, 7)])
+def test_inputs_after_the_last_window_play_no_part(channels, filters, side):
+    layer = nn.Conv2D(filters, side, stride=2, insize=(62, 62, channels))
+    x, err = random(2, 62, 62, channels), random(2, *layer.outsize())
+    results = []
+    for value in (0, np.nan):
+        x[:, -1] = x[:, :, -1] = value
+        y, saved = layer.forward(x)
+        results.append((y, layer.backprop(saved, err)[0]))
+    np.testing.assert_equal(*results)
+
+
+def test_taps_that_see_only_padding_get_no_gradient():
+    layer = nn.Conv2D(64, 7, padding="same", insize=(3, 3, 64))
+    grads, _ = layer.backprop(layer.forward(random(64, 3, 3, 64))[1], random(64, 3, 3, 64))
+    assert not grads["weight"][[0, 6]].any() and grads["weight"][1:6, 1:6].all()
+
+
+def test_long_sums_of_like_terms():
+    inputs = 300_000
+    narrow, wide = nn.Dense(1, insize=inputs), nn.Dense(inputs, insize=2)
+    narrow.load_state({"weight": np.full((inputs, 1), 0.01)})
+    wide.load_state({"weight": np.full((2, inputs), 0.01)})
+    row = np.full((1, inputs), 0.7, np.float32)
+    assert_close(narrow.compute(row), np.full((1, 1), 2100.0))
+    assert_close(wide.backprop(wide.forward(random(1, 2))[1], row)[1], np.full((1, 2), 2100.0))
+    conv = nn.Conv2D(2, 3, insize=(502, 1002, 2))
+    saved, err = conv.forward(random(1, 502, 1002, 2))[1], np.full((1, 500, 1000, 2), 0.3)
+    assert_close(conv.backprop(saved, err)[0]["bias"], np.full(2, 150_000.0))
+
+
+@pytest.mark.parametrize("stride", [1, 2, 7])
+def test_a_wide_max_pool_on_lines_that_span_strips(stride):
+    assert_matches_reference(nn.MaxPool2D(7, stride, "same", insize=(8, 700, 40)), 1)
+
+
 @given(window_options, pairs(24, 70), st.integers(1, 9), st.integers(1, 5), st.integers(1, 4))
 def test_few_channels_and_filters(options, size, channels, filters, samples):
     options["kernel_size"] = tuple(side + 2 for side in options["kernel_size"])

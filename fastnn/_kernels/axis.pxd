@@ -4,6 +4,7 @@
 cdef struct Axis:
     Py_ssize_t size, out, kernel, stride, dilation
     Py_ssize_t before  # padding
+    Py_ssize_t used  # inputs up to the last that an output reads
     Py_ssize_t extra  # k outputs have a window of k * stride + extra inputs
 
 cdef struct Reach:

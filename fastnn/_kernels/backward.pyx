@@ -183,7 +183,9 @@ cdef class Backward(Pass):
         cdef Py_ssize_t most = min(self.plan.strips, ITEMS), least, groups = 1
         if op.mixing_size:  # blocks of 64 channels supply the other items
             most = min(most, ITEMS // ceil_div(op.channels, 64))
-            least = GROUP_PIXELS * op.tile // (4 if op.channels <= 16 else 1)  # as it has one block
+            least = GROUP_PIXELS * op.tile
+            if op.channels <= 16:  # too few for a second block, so smaller groups must do
+                least //= 4
             most = min(most, rows * op.across.out // least)
         if op.down.extra:  # warming up must stay a small part of a group's work
             most = min(most, max(self.plan.samples, rows * op.down.stride // (8 * op.down.extra)))

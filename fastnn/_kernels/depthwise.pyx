@@ -8,6 +8,7 @@ from libc.string cimport memset
 
 from fastnn._kernels.conv cimport Convolution
 from fastnn._kernels.gemm cimport Matrix, every, listed, offset, pitch_for, row_major
+from fastnn._kernels.operand cimport padded
 from fastnn._kernels.simd cimport (
     LANES,
     add_some,
@@ -19,7 +20,15 @@ from fastnn._kernels.simd cimport (
     vec,
 )
 from fastnn._kernels.spread cimport spread_in, spread_size
-from fastnn._kernels.window cimport Plan, Strip, WindowOp, as_table, output_of, patches
+from fastnn._kernels.window cimport (
+    STREAMING_BLOCK,
+    Plan,
+    Strip,
+    WindowOp,
+    as_table,
+    output_of,
+    patches,
+)
 
 cdef enum:
     PIXELS = 8  # outputs summed side by side, to hide the latency of a multiply-add
@@ -27,7 +36,6 @@ cdef enum:
     FEW_TAPS = 4
     RUN = 32  # pixels that are walked one channel vector at a time
     CHANNEL_BLOCK = 128
-    STREAMING_BLOCK = 1024
 
 cdef enum:  # the work buffers; the first is Convolution's
     FILTERED = 1  # (pixels, pitch), the depthwise result
@@ -206,8 +214,10 @@ cdef class Depthwise(WindowOp):
     def __init__(self, geometry, channels, filters, in_shape, out_shape):
         super().__init__(geometry, channels, filters, in_shape, out_shape)
         self.spatial_size = self.taps * channels
-        if scatters(self):  # with little overlap to keep in cache, whole rows stream best
-            self.compact = channels % LANES == 0 and channels <= STREAMING_BLOCK
+        if scatters(self):
+            # The input may be its own window, unless many taps would crowd a few cache sets.
+            pitch = padded(channels) if self.taps <= FEW_TAPS else pitch_for(channels)
+            self.compact = channels == pitch <= STREAMING_BLOCK
             self.forward_block = self.backward_block = STREAMING_BLOCK
             wider = max(min(channels, STREAMING_BLOCK) // CHANNEL_BLOCK, 1)
             self.forward_pixels = self.backward_pixels = max(self.forward_pixels // wider, 1)

@@ -25,11 +25,18 @@ from fastnn._kernels.memory cimport data_of, empty
 from fastnn._kernels.operand cimport Span, padded
 from fastnn._kernels.simd cimport LANES
 from fastnn._kernels.spread cimport margin, spread, used_size
-from fastnn._kernels.window cimport Plan, Strip, WindowOp, as_table, output_of, patches
+from fastnn._kernels.window cimport (
+    STREAMING_BLOCK,
+    Plan,
+    Strip,
+    WindowOp,
+    as_table,
+    output_of,
+    patches,
+)
 
 cdef enum:
     CHANNEL_BLOCK = 64
-    STREAMING_BLOCK = 1024  # with no overlap to keep in cache, whole rows stream best
     WINDOW_FLOATS = 65536
 
 cdef enum:  # the work buffers

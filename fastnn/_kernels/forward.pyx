@@ -9,7 +9,7 @@ from libc.string cimport memset
 from fastnn._kernels.memory cimport data_of, empty, floats, is_pooled
 from fastnn._kernels.operand cimport Choices, Operand, Span, add_moments, read, suits_streaming
 from fastnn._kernels.parallel cimport Job
-from fastnn._kernels.simd cimport LANES, PANEL, ceil_div, prefetch, round_up
+from fastnn._kernels.simd cimport CACHE_LINE, LANES, PANEL, ceil_div, prefetch, round_up
 from fastnn._kernels.strips cimport ITEMS, Pass
 from fastnn._kernels.window cimport Plan, Strip, Weights, WindowOp, output_of
 
@@ -155,7 +155,7 @@ cdef class Moments(Job):
         memset(moments, 0, 2 * self.channels * sizeof(double))
         while span.pixel < end:
             span.pixels = min(most, end - span.pixel)
-            for i from 0 <= i < span.pixels * self.channels by 16:  # the sums go down columns
+            for i from 0 <= i < span.pixels * self.channels by CACHE_LINE:  # sums go down columns
                 prefetch(self.x + (span.pixel + most) * self.channels + i)
             add_moments(self.x, self.channels, span, moments)
             span.pixel += most

@@ -39,7 +39,7 @@ cdef struct Product:
     Matrix c  # with adjacent columns
     const float* bias  # (columns,) or NULL
     bint accumulate
-    bint along_b  # whether `b` has long rows that are used only once, and so best read in order
+    bint along_b  # whether to read `b` in order, as suits long rows used once; not with `b_rows`
     Lookahead* ahead  # or NULL
 
 cdef void multiply(const Product* product) noexcept nogil

@@ -22,6 +22,7 @@ from fastnn._kernels.simd cimport (
 
 cdef enum:
     RUN = 32  # pixels that are walked one channel vector at a time, few enough to stay in L1
+    SUBTOTAL = 256  # rows in one running sum, whose rounding grows with its length
     AHEAD = 1024  # floats; the processor's own prefetching stops at each page
 
 
@@ -189,7 +190,7 @@ cdef void read(const Source* source, Span span, float* target, Py_ssize_t pitch)
         read_unrouted(source, span, target, pitch)
         return
     cdef Py_ssize_t taps = source.route.down.kernel * source.route.across.kernel
-    if is_thin(source.channels) or taps >= LANES + 8:
+    if is_thin(source.channels) or taps >= LANES + 8:  # trying each tap costs more than each lane
         read_unrouted(source, span, target, pitch)
         add_routed_by_element(source[0], span, target, pitch)
     else:
@@ -307,9 +308,14 @@ cdef inline vec column_sum(
 cdef void add_column_sums(
     const float* block, Py_ssize_t rows, Py_ssize_t columns, Py_ssize_t pitch, float* sums
 ) noexcept nogil:
-    cdef Py_ssize_t c
+    cdef Py_ssize_t c, first, count
+    cdef vec total
     for c from 0 <= c < columns by LANES:
-        add_some(sums + c, column_sum(block + c, rows, pitch, columns - c), columns - c)
+        total = splat(0)
+        for first from 0 <= first < rows by SUBTOTAL:
+            count = min(rows - first, SUBTOTAL)
+            total = total + column_sum(block + first * pitch + c, count, pitch, columns - c)
+        add_some(sums + c, total, columns - c)
 
 
 cdef void add_moments(

@@ -36,6 +36,7 @@ from fastnn._kernels.window cimport Plan, Strip, WindowOp, as_table
 
 cdef enum:
     STRIP_FLOATS = 16384  # a strip's input and output together
+    MOST_PHASES = 16  # going back, each of them looks through all the taps
     TRANSPOSE_COST = 8  # of a vector, counted in multiply-adds of vectors
 
 cdef enum:  # the work buffers
@@ -43,6 +44,10 @@ cdef enum:  # the work buffers
     OUTPUTS  # a plane for each filter, after a margin of zeros
     INPUT_ERRS  # the gradient by one phase of the INPUTS
     TABLES
+
+cdef struct Tap:
+    Py_ssize_t phase  # of the stride, whose planes it reads
+    Py_ssize_t reach  # how far after an output's position
 
 cdef struct Layout:
     Py_ssize_t lines, width  # of an image in a plane
@@ -53,9 +58,11 @@ cdef struct Layout:
 def suits_planes(geometry, Py_ssize_t channels, Py_ssize_t filters):
     """Whether it beats a convolution that spends a vector on each weight of a filter."""
     cdef double depth = geometry.kernel[0] * geometry.kernel[1] * channels
-    cdef double inputs = geometry.stride[0] * geometry.stride[1] * ceil_div(channels, LANES)
-    cost = geometry.overhang() * (depth * filters / LANES + TRANSPOSE_COST * inputs)
-    return cost < depth and channels < 2 * LANES and not geometry.skips_lines()
+    cdef double phases = geometry.stride[0] * geometry.stride[1]
+    cdef double inputs = phases * ceil_div(channels, LANES)
+    if phases > MOST_PHASES or channels >= 2 * LANES or geometry.skips_lines():
+        return False
+    return geometry.overhang() * (depth * filters / LANES + TRANSPOSE_COST * inputs) < depth
 
 
 cdef void transpose_rows(
@@ -97,21 +104,18 @@ cdef class Planar(WindowOp):
         cdef Layout layout
         layout.lines = ceil_div(plan.lines, self.down.stride)
         layout.width = ceil_div(plan.width, self.across.stride)
-        layout.margin = self.reach(layout.width, self.taps - 1)
+        layout.margin = self.tap_at(self.taps - 1, layout.width).reach
         layout.size = plan.images * layout.lines * layout.width + layout.margin + PANEL
         layout.size = (ceil_div(layout.size, CACHE_LINE) | 1) * CACHE_LINE  # in different sets
         return layout
 
-    cdef Py_ssize_t reach(self, Py_ssize_t width, Py_ssize_t tap) noexcept nogil:
-        """How far after an output's position a tap reads."""
-        cdef Py_ssize_t i = tap // self.across.kernel * self.down.dilation
-        cdef Py_ssize_t j = tap % self.across.kernel * self.across.dilation
-        return i // self.down.stride * width + j // self.across.stride
-
-    cdef Py_ssize_t phase(self, Py_ssize_t tap) noexcept nogil:
-        cdef Py_ssize_t i = tap // self.across.kernel * self.down.dilation
-        cdef Py_ssize_t j = tap % self.across.kernel * self.across.dilation
-        return i % self.down.stride * self.across.stride + j % self.across.stride
+    cdef Tap tap_at(self, Py_ssize_t number, Py_ssize_t width) noexcept nogil:
+        cdef Py_ssize_t i = number // self.across.kernel * self.down.dilation
+        cdef Py_ssize_t j = number % self.across.kernel * self.across.dilation
+        return Tap(
+            i % self.down.stride * self.across.stride + j % self.across.stride,
+            i // self.down.stride * width + j // self.across.stride,
+        )
 
     cdef Py_ssize_t position(
         self, Layout layout, const Strip* strip, Py_ssize_t pixel
@@ -129,7 +133,7 @@ cdef class Planar(WindowOp):
         plan.work_sizes[INPUT_ERRS] = plan.want_input * self.channels * layout.size
         plan.work_sizes[TABLES] = 4 * self.taps * max(self.channels, self.filters)
 
-    cdef void exchange(
+    cdef void transpose_phase(
         self, const Plan* plan, const Strip* strip, Py_ssize_t phase, Py_ssize_t channels,
         float* planes, bint back,
     ) noexcept nogil:
@@ -161,14 +165,17 @@ cdef class Planar(WindowOp):
         """Fills the INPUTS, and tells where each tap and channel starts in them."""
         cdef Layout layout = self.layout(plan)
         cdef Py_ssize_t* starts = as_table(strip.work[TABLES])
-        cdef Py_ssize_t phase, tap, c, start, block = channels * layout.size
+        cdef Py_ssize_t phase, tap, c, block = channels * layout.size
+        cdef Tap at
+        cdef float* planes
         self.stage(plan, strip, channel, channels)
         for phase in range(self.down.stride * self.across.stride):
-            self.exchange(plan, strip, phase, channels, strip.work[INPUTS] + phase * block, False)
+            planes = strip.work[INPUTS] + phase * block
+            self.transpose_phase(plan, strip, phase, channels, planes, False)
         for tap in range(self.taps):
-            start = self.phase(tap) * block + self.reach(layout.width, tap)
+            at = self.tap_at(tap, layout.width)
             for c in range(channels):
-                starts[tap * channels + c] = start + c * layout.size
+                starts[tap * channels + c] = at.phase * block + at.reach + c * layout.size
         return starts
 
     cdef void forward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
@@ -198,7 +205,7 @@ cdef class Planar(WindowOp):
 
     cdef void backward_strip(self, const Plan* plan, Strip* strip) noexcept nogil:
         cdef Layout layout = self.layout(plan)
-        cdef Py_ssize_t pixel, phase
+        cdef Py_ssize_t pixel, phase, channels = strip.span.channels
         cdef float* errs = strip.work[OUTPUTS] + layout.size
         memset(strip.work[OUTPUTS], 0, plan.work_sizes[OUTPUTS] * sizeof(float))
         for pixel from 0 <= pixel < strip.span.pixels by self.across.out:
@@ -210,7 +217,7 @@ cdef class Planar(WindowOp):
             self.learn(plan, strip, errs)
         for phase in range(self.down.stride * self.across.stride if plan.want_input else 0):
             self.unmix(plan, strip, errs, phase)
-            self.exchange(plan, strip, phase, strip.span.channels, strip.work[INPUT_ERRS], True)
+            self.transpose_phase(plan, strip, phase, channels, strip.work[INPUT_ERRS], True)
 
     cdef void learn(self, const Plan* plan, Strip* strip, const float* errs) noexcept nogil:
         """The gradient by a weight is the dot product of two planes."""
@@ -236,12 +243,13 @@ cdef class Planar(WindowOp):
         cdef Layout layout = self.layout(plan)
         cdef Py_ssize_t* starts = as_table(strip.work[TABLES])
         cdef Py_ssize_t* columns = starts + self.taps * self.filters
-        cdef Py_ssize_t tap, f, reach, depth = 0
+        cdef Py_ssize_t tap, f, depth = 0
+        cdef Tap at
         for tap in range(self.taps):
-            if self.phase(tap) == phase:
-                reach = self.reach(layout.width, tap)
+            at = self.tap_at(tap, layout.width)
+            if at.phase == phase:
                 for f in range(self.filters):
-                    starts[depth + f] = f * layout.size - reach
+                    starts[depth + f] = f * layout.size - at.reach
                     columns[depth + f] = tap * self.channels * self.filters + f
                 depth += self.filters
         cdef Py_ssize_t lines = strip.images * layout.lines - plan.rows + strip.rows

@@ -39,11 +39,10 @@ from fastnn._kernels.simd cimport (
     store_some,
     vec,
 )
-from fastnn._kernels.window cimport Plan, Strip, WindowOp, output_of
+from fastnn._kernels.window cimport STREAMING_BLOCK, Plan, Strip, WindowOp, output_of
 
 cdef enum:
     RUN_FLOATS = 4096  # of a global average, summed at a time
-    WIDEST_BLOCK = 1024  # channels; whole rows stream best
     AHEAD = 1024  # floats
 
 cdef struct Patch:
@@ -153,7 +152,7 @@ cdef inline void pool_strip(WindowOp op, Plan plan, Strip* strip, bint averages)
 cdef class MaxPool(WindowOp):
     def __init__(self, geometry, channels, filters, in_shape, out_shape):
         super().__init__(geometry, channels, filters, in_shape, out_shape)
-        self.has_window, self.forward_block = False, WIDEST_BLOCK
+        self.has_window, self.forward_block = False, STREAMING_BLOCK
 
     def choices(self, samples, with_values):
         """Room for a forward pass to note them."""
@@ -182,7 +181,7 @@ cdef class AveragePool(WindowOp):
             self.down.extra or self.across.extra
         )
         self.compact = is_thin(channels) and not self.overlapping
-        self.forward_block = self.backward_block = WIDEST_BLOCK
+        self.forward_block = self.backward_block = STREAMING_BLOCK
         self.has_padding, self.whole_share = any(map(any, geometry.padding)), 1.0 / self.taps
 
     cdef vec share(self, const Strip* strip, Py_ssize_t pixel) noexcept nogil:
@@ -224,7 +223,7 @@ cdef class GlobalAverage(WindowOp):
     def __init__(self, geometry, channels, filters, in_shape, out_shape):
         super().__init__(geometry, channels, filters, in_shape, out_shape)
         self.has_window, self.compact = False, is_thin(channels)
-        self.forward_block = self.backward_block = WIDEST_BLOCK
+        self.forward_block = self.backward_block = STREAMING_BLOCK
 
     cdef void size_work(self, Plan* plan) noexcept:
         plan.work_sizes[0] = RUN_FLOATS + LANES
@@ -234,7 +233,7 @@ cdef class GlobalAverage(WindowOp):
         cdef Py_ssize_t channels = strip.span.channels, pitch = plan.pitch
         cdef Py_ssize_t fold = LANES // channels if self.compact else 1, width = fold * channels
         # The runs' length must not follow the block's width, which depends on the threads.
-        cdef Py_ssize_t widest = pitch_for(min(self.channels, WIDEST_BLOCK))
+        cdef Py_ssize_t widest = pitch_for(min(self.channels, STREAMING_BLOCK))
         cdef Py_ssize_t most = RUN_FLOATS // (pitch if self.compact else widest) // fold * fold
         cdef Py_ssize_t output, first, c, i
         cdef float* run = strip.work[0]

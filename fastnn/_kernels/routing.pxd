@@ -38,7 +38,7 @@ cdef inline const float* gains_of(const Source* source, Span span) noexcept nogi
     return source.affine + 3 * padded(source.channels) + span.channel if source.affine else NULL
 
 
-cdef inline void fetch_below(const Source* source, Py_ssize_t at) noexcept nogil:
+cdef inline void fetch_next_row(const Source* source, Py_ssize_t at) noexcept nogil:
     at += source.route.across.out * source.channels
     prefetch(source.route.taps + at)
     prefetch(source.route.err + at)
@@ -57,7 +57,7 @@ cdef inline void add_along_line(
     for _j in range(outputs):
         err = load_some(source.route.err + at, left) * gain
         chosen = load_some(source.route.taps + at, left) - splat(above)
-        fetch_below(source, at)
+        fetch_next_row(source, at)
         for tap in range(across.kernel):
             if <size_t>(column + tap) < <size_t>span.pixels:
                 add_some(
@@ -115,7 +115,7 @@ cdef inline void add_to_chosen(
         for c from first <= c < min(first + 64, span.channels) by LANES:
             left = span.channels - c
             pixels = load_some(taps + c, left) + splat(corner)
-            fetch_below(source, output * source.channels + span.channel + c)
+            fetch_next_row(source, output * source.channels + span.channel + c)
             bits = lane_bits(less_equal(splat(0), pixels) & less(pixels, splat(span.pixels)))
             inside |= (bits & ((1ULL << min(left, LANES)) - 1)) << (c - first)
         while inside:
@@ -133,14 +133,17 @@ cdef inline void add_routed_by_element(
     cdef Axis down = source.route.down, across = source.route.across
     cdef Py_ssize_t top = span.pixel // across.size
     cdef Py_ssize_t bottom = (span.pixel + span.pixels - 1) // across.size
-    cdef Py_ssize_t image, above, i, j, corner
+    cdef Py_ssize_t image, above, i, j, corner, first = 0, end = across.out
+    if top == bottom:
+        first = first_output_over(across, span.pixel % across.size)
+        end = end_of_outputs_over(across, (span.pixel + span.pixels - 1) % across.size)
     for image in range(top // down.size, bottom // down.size + 1):
         above = image * down.size
         for i in range(
             first_output_over(down, top - above), end_of_outputs_over(down, bottom - above)
         ):
             corner = (above + i * down.stride - down.before) * across.size - across.before
-            for j in range(across.out):
+            for j in range(first, end):
                 add_to_chosen(
                     &source, span, (image * down.out + i) * across.out + j,
                     corner + j * across.stride - span.pixel, target, pitch,

@@ -5,6 +5,9 @@ from fastnn._kernels.gemm cimport Index, Lookahead
 from fastnn._kernels.operand cimport Sink, Source, Span
 
 
+cdef enum:
+    STREAMING_BLOCK = 1024  # channels; with no overlap to keep in cache, whole rows stream best
+
 cdef struct Plan:
     # How one call is cut into strips, and what all its strips share.
     bint backward, want_input

@@ -14,7 +14,6 @@ from fastnn._kernels.simd cimport LANES, round_up, splat, store_some
 cdef enum:
     STRIP_FLOATS = 32768  # a strip's input and output together; several such buffers must fit L2
     CHANNEL_BLOCK = 128  # three lines of a window this wide fit L1
-    STREAMING_BLOCK = 1024
 
 
 @cython.final
@@ -39,6 +38,8 @@ cdef Axis axis_of(geometry, int index) except *:
     axis.size, axis.out = geometry.size[index], geometry.out[index]
     axis.kernel, axis.stride = geometry.kernel[index], geometry.stride[index]
     axis.dilation, axis.before = geometry.dilation[index], geometry.padding[index][0]
+    cdef Py_ssize_t reach = (axis.out - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1
+    axis.used = min(max(reach - axis.before, 0), axis.size)
     # Windows reach the last input, even if no output uses it: its gradient must be written.
     axis.extra = max(
         (axis.kernel - 1) * axis.dilation + 1 - axis.stride,
@@ -69,7 +70,7 @@ cdef class WindowOp:
         cdef Py_ssize_t per_pixel = padded(min(channels, CHANNEL_BLOCK)) * (inputs + 1)
         self.forward_pixels = self.backward_pixels = max(STRIP_FLOATS // per_pixel, 1)
         self.least_pixels = min(self.forward_pixels, 8)
-        if type(self) is WindowOp:  # with no overlap to keep in cache, whole rows stream best
+        if type(self) is WindowOp:
             self.compact = is_thin(channels)
             self.forward_block = self.backward_block = STREAMING_BLOCK
             per_pixel = channels if self.compact else padded(min(channels, STREAMING_BLOCK))
@@ -115,16 +116,17 @@ cdef class WindowOp:
     cdef void stage(
         self, const Plan* plan, Strip* strip, Py_ssize_t channel, Py_ssize_t channels
     ) noexcept nogil:
-        """Fills `strip.window` with a block of the input's channels, or points it at them."""
+        """Fills `strip.window` with a block of the input's channels, or points it at them.
+        Inputs after the last one used count as padding: some operations multiply them by 0."""
         cdef Axis down = self.down, across = self.across
         cdef Py_ssize_t lines = round_up(strip.rows, self.tile) * down.stride + down.extra
         cdef Py_ssize_t top = strip.row * down.stride - down.before
         cdef Py_ssize_t line_size = plan.width * plan.pitch
-        cdef Py_ssize_t left = across.before * plan.pitch, right = left + across.size * plan.pitch
-        cdef Span span = Span(0, across.size, channel, channels)
+        cdef Py_ssize_t left = across.before * plan.pitch, right = left + across.used * plan.pitch
+        cdef Span span = Span(0, across.used, channel, channels)
         cdef Py_ssize_t image, line, step = down.stride if down.kernel == 1 else 1  # lines in use
         cdef float* target
-        if self.is_contiguous(plan):
+        if self.is_contiguous(plan) and down.used == down.size and across.used == across.size:
             span.pixel = (strip.image * down.size + top) * across.size
             span.pixels *= strip.images * lines
             if plan.pitch == self.channels == padded(self.channels) and is_plain(&plan.x):
@@ -135,7 +137,7 @@ cdef class WindowOp:
         for image in range(strip.images):
             for line from 0 <= line < lines by step:
                 target = strip.window + (image * plan.lines + line) * line_size
-                if 0 <= top + line < down.size:
+                if 0 <= top + line < down.used:
                     span.pixel = ((strip.image + image) * down.size + top + line) * across.size
                     clear(target, left)
                     read(&plan.x, span, target + left, plan.pitch)

@@ -58,6 +58,7 @@ cdef enum:
     FORWARD_TILES = 32
     BACKWARD_TILES = 64
     CHANNEL_BLOCK = 128
+    MOST_SCRATCH = 8 << 20  # floats, for kernels in parts or with a dilation
 
 cdef enum:  # what things cost, counted in multiply-adds
     TRANSFORM_COST = 250  # of one channel of one tile
@@ -74,6 +75,9 @@ def suits_winograd(geometry):
     if any(down != across for down, across in options):
         return False
     side, stride, dilation = (down for down, _ in options)
+    for size, out, (before, _) in zip(geometry.size, geometry.out, geometry.padding):
+        if not (side - 1) * dilation - size < before <= (out - 1) * stride:
+            return False  # a tap sees only padding, and its gradient must be 0, not rounding noise
     return min(stride, dilation) == 1 and 2 <= split_of(side, stride).terms < POINTS
 
 
@@ -174,7 +178,17 @@ cdef class Winograd(WindowOp):
         cdef double pixels = samples * self.down.out * self.across.out
         cdef double cost = PLANES * self.parts * pairs * (tiles + FETCH_COST)
         cost += tiles * TRANSFORM_COST * (self.parts * padded(self.channels) + padded(self.filters))
+        if (self.parts > 1 or self.down.dilation > 1) and self.least_scratch() > MOST_SCRATCH:
+            return self.direct
         return self if cost < 0.7 * self.taps * pairs * (pixels + FETCH_COST) else self.direct
+
+    cdef double least_scratch(self) noexcept:
+        """A thread's planes for the shortest strip, which is still as wide as the image."""
+        cdef Py_ssize_t rows = max(self.tile, self.down.extra // self.down.stride)
+        cdef double tiles = tiles_in(self, 1, min(rows, self.down.out))
+        cdef double depth = self.parts * self.channels
+        cdef double kernels = 2.0 * self.parts * min(self.channels, self.backward_block)
+        return PLANES * (tiles * depth + (tiles + kernels) * padded(self.filters))
 
     cdef Planes planes(self, const Plan* plan, const Strip* strip, int buffer) noexcept nogil:
         cdef Py_ssize_t tiles = tiles_in(self, plan.images, plan.rows)

@@ -73,10 +73,11 @@ class GlobalAvgPool2D(WindowLayer):
 
     def _make_op(self, geometry: Geometry, image: Shape) -> WindowOp:
         if _is_large(image):
-            image = (image[0], 1, image[2])
+            image = (image[0], 1, image[2])  # what `_RowMeans` leaves
+            geometry = self._geometry(image)
         is_tiny = math.prod(image) <= 64  # too small to repay the set-up of a long sum
         op_class = AveragePool if is_tiny else GlobalAverage
-        return op_class(self._geometry(image), image[2], image[2], image, image[2:])
+        return op_class(geometry, image[2], image[2], image, image[2:])
 
     def _adapters(self, place: Place) -> list[Part]:
         image = self._image(self._in_shape)
@@ -85,6 +86,8 @@ class GlobalAvgPool2D(WindowLayer):
 
 
 class _RowMeans(_Pooling):
+    """The first half of a large image's global average."""
+
     _op_class = GlobalAverage
 
 

@@ -214,7 +214,7 @@ cdef class Depthwise(WindowOp):
     def __init__(self, geometry, channels, filters, in_shape, out_shape):
         super().__init__(geometry, channels, filters, in_shape, out_shape)
         self.spatial_size = self.taps * channels
-        if scatters(self):
+        if scatters(self) and self.down.extra < 8:  # with a short overlap
             # The input may be its own window, unless many taps would crowd a few cache sets.
             pitch = padded(channels) if self.taps <= FEW_TAPS else pitch_for(channels)
             self.compact = channels == pitch <= STREAMING_BLOCK

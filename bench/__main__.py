@@ -65,6 +65,8 @@ def main():
         results[name] = run_row(ROWS[name], options)
         print(report.line(ROWS[name], results[name], limits), flush=True)
     if options.write:
+        again = machine.describe()  # one slow spell would understate the limits
+        limits |= {name: max(limits[name], again[name]) for name in ("peak", "copy")}
         report.write(results, limits)
     if options.write and not options.musts:
         report.draw({name: results[name] for name in results if ROWS[name].must})

@@ -148,6 +148,13 @@ def test_few_channels_and_filters(options, size, channels, filters, samples):
     assert_matches_reference(fitted(nn.Conv2D(filters, **options), (*size, channels)), samples)
 
 
+@pytest.mark.parametrize(("side", "stride", "dilation"), [(3, 1, 1), (4, 1, 2), (6, 2, 1)])
+def test_winograd_on_few_tiles(side, stride, dilation):
+    insize = (12 * stride, 15 * stride, 19)
+    assert_matches_reference(nn.Conv2D(33, side, stride, "same", dilation, insize=insize), 2)
+
+
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("side", "stride", "dilation"),
     [(side, 1, dilation) for side in range(2, 10) for dilation in (1, 2)]
@@ -198,6 +205,7 @@ TALL = {
 }
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", TALL)
 @pytest.mark.parametrize(
     "shape", [(1, 131, 30, 35), (3, 41, 24, 150), (75, 13, 10, 6), (2, 150, 101, 3)]
@@ -206,6 +214,7 @@ def test_images_that_span_strips_groups_and_blocks(name, shape):
     assert_matches_reference(nn.MultiLayerNet([TALL[name]()], shape[1:]), shape[0])
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     "kind", [nn.Sigmoid, nn.BatchNorm, nn.GlobalAvgPool2D, lambda: nn.AvgPool2D(2)]
 )

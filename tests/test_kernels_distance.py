@@ -104,6 +104,7 @@ def test_tight_clusters(metric, length, spread, scale):
         np.testing.assert_equal(knn(a, b, 5, metric), (distances, indices))
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("metric", ["sqeuclidean", "cosine"])
 @pytest.mark.parametrize("length", [128, 300, 760])
 def test_loose_clusters_whose_products_partly_cancel(metric, length):

@@ -17,6 +17,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("shape", [(1, 47, 40, 17), (1, 47, 40, 33), (5, 47, 40, 70)])
 def test_a_blocks_width_chooses_no_order_of_summing(name, shape):

@@ -8,12 +8,13 @@ from pages import ROOT
 
 ARM_ROOT = ROOT / "build" / "arm64-root"
 DEBIAN, PYTHON = "bookworm", "3.11"  # a release, and the Python that it has
+SMALL_CASES = ["--hypothesis-profile=emulated", "-m", "not large"]
 
 
 def check_kernels(python, target, **where):
     where |= {"OMP_NUM_THREADS": 2, "OPENBLAS_NUM_THREADS": 1, "OPENBLAS_CORETYPE": ""}
     assert f"target: {target}\nthreads: 2" in run(*python, "-m", "fastnn", **where)
-    run(*python, *PYTEST, "--hypothesis-profile=emulated", *KERNEL_TESTS, **where)
+    run(*python, *PYTEST, *SMALL_CASES, *KERNEL_TESTS, **where)
 
 
 @pytest.fixture(scope="module")

@@ -137,6 +137,13 @@ def test_long_sums_of_like_terms():
     assert_close(conv.backprop(saved, err)[0]["bias"], np.full(2, 150_000.0))
 
 
+@pytest.mark.large
+def test_a_long_sum_of_like_terms_for_one_sample_and_many_units():
+    layer = nn.Dense(512, insize=50_000)
+    layer.load_state({"weight": np.full((50_000, 512), 0.01, np.float32)})
+    assert_close(layer.forward(np.full((1, 50_000), 0.7, np.float32))[0], np.full((1, 512), 350.0))
+
+
 @pytest.mark.parametrize("stride", [1, 2, 7])
 def test_a_wide_max_pool_on_lines_that_span_strips(stride):
     assert_matches_reference(nn.MaxPool2D(7, stride, "same", insize=(8, 700, 40)), 1)

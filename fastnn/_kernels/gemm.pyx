@@ -25,6 +25,7 @@ from fastnn._kernels.simd cimport (
 
 cdef enum:
     FEW_STREAMS = 16  # rows that a processor can fetch side by side
+    MOST_PARTS = 512  # added one after another, so rounding grows with their number
     LONG_ROW = 256  # floats
 
 cdef struct Tile:
@@ -166,7 +167,7 @@ cdef void multiply(const Product* product) noexcept nogil:
             part.rows = min(product.rows - first, TILE_ROWS)
             part.a, part.c = from_row(product.a, first), from_row(product.c, first)
             multiply_by_panels(&part)
-    elif product.along_b:
+    elif product.along_b and product.depth <= FEW_STREAMS * MOST_PARTS:
         for first from 0 <= first < product.depth by FEW_STREAMS:
             part.depth = min(product.depth - first, FEW_STREAMS)
             part.a = transposed(from_row(transposed(product.a), first))

@@ -23,7 +23,7 @@ from fastnn._kernels.parallel cimport Job
 from fastnn._kernels.routing cimport outputs_before
 from fastnn._kernels.simd cimport LANES, ceil_div, round_up
 from fastnn._kernels.strips cimport CARRY, ITEMS, Pass
-from fastnn._kernels.window cimport Plan, Strip, Weights, WindowOp
+from fastnn._kernels.window cimport Plan, Strip, Weights, WindowOp, output_pixels
 
 cnp.import_array()
 
@@ -230,7 +230,7 @@ def backward(
     op = job.op
     plan.x = x.source(plan.samples * op.down.size * op.across.size, op.channels)
     plan.backward, plan.want_input, job.want_weights = True, want_input, want_weights
-    job.err = err.source(plan.samples * op.down.out * op.across.out, op.filters)
+    job.err = err.source(output_pixels(op, plan.samples), op.filters)
     cdef Py_ssize_t in_size = plan.samples * op.down.size * op.across.size * op.channels
     if type(op) is WindowOp and err.err is None and addend is None and not x.relu:
         in_err = err.data  # it passes unchanged, and only the sums are to be found

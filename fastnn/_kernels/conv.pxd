@@ -9,7 +9,6 @@ cdef class Convolution(WindowOp):
     cdef Matrix inputs(
         self, const Plan* plan, Strip* strip, Py_ssize_t channel, Py_ssize_t channels
     ) noexcept nogil
-    cdef Py_ssize_t pixels(self, const Plan* plan) noexcept nogil
     cdef bint packs_transposed(self, const Plan* plan) noexcept nogil
     cdef Matrix block_weights(self, const Plan* plan, const Strip* strip) noexcept nogil
     cdef void mix(self, const Plan* plan, Strip* strip, Matrix inputs) noexcept nogil

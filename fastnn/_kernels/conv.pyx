@@ -30,13 +30,21 @@ from fastnn._kernels.gemm cimport (
 from fastnn._kernels.memory cimport data_of, empty
 from fastnn._kernels.operand cimport is_plain, is_thin, padded
 from fastnn._kernels.simd cimport LANES, TILE_ROWS, load, load_some, store
-from fastnn._kernels.window cimport Plan, Strip, WindowOp, as_table, output_of, patches
+from fastnn._kernels.window cimport (
+    Plan,
+    Strip,
+    WindowOp,
+    as_table,
+    output_of,
+    output_pixels,
+    patches,
+)
 
 cdef enum:
     STRIP_FLOATS = 32768  # a strip's input and output together
     CACHED_WEIGHTS = 49152  # floats that stay in L2 beside a strip
     STREAMING_PIXELS = 192  # a strip that hides the fetching of larger weights
-    FEW_PIXELS = 16
+    FEW_PIXELS = 16  # going back, so few do not repay transposing the weights
     NARROW = 8  # floats; vectors that overlap by more than this wait for each other
     SCATTER_PIXELS = 48  # patches whose gradients exist at a time
 
@@ -81,13 +89,10 @@ cdef class Convolution(WindowOp):
         if self.packs_transposed(plan):
             plan.work_sizes[TRANSPOSED_WEIGHTS] = packed_size(self.filters, columns)
 
-    cdef Py_ssize_t pixels(self, const Plan* plan) noexcept nogil:
-        return plan.samples * self.down.out * self.across.out
-
     cdef bint packs_transposed(self, const Plan* plan) noexcept nogil:
         """Whether anything before the product needs a gradient, for enough pixels to repay it."""
         return (plan.want_input or plan.backward and self.spatial_size) and (
-            self.pixels(plan) > min(FEW_PIXELS, self.filters // (2 * LANES))
+            output_pixels(self, plan.samples) > min(FEW_PIXELS, self.filters // (2 * LANES))
         )
 
     cdef Matrix block_weights(self, const Plan* plan, const Strip* strip) noexcept nogil:
@@ -134,7 +139,8 @@ cdef class Convolution(WindowOp):
             row_major(output_of(self, plan, strip), self.filters),
         )
         product.bias = plan.bias + strip.span.channel if plan.bias else NULL
-        product.along_b = not plan.packed and self.filters >= 512 and self.pixels(plan) <= TILE_ROWS
+        cdef bint one_tile = output_pixels(self, plan.samples) <= TILE_ROWS
+        product.along_b = one_tile and not plan.packed and self.filters >= 512
         product.ahead = &strip.ahead
         multiply(&product)
 

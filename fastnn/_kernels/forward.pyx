@@ -11,7 +11,7 @@ from fastnn._kernels.operand cimport Choices, Operand, Span, add_moments, read, 
 from fastnn._kernels.parallel cimport Job
 from fastnn._kernels.simd cimport CACHE_LINE, LANES, PANEL, ceil_div, prefetch, round_up
 from fastnn._kernels.strips cimport ITEMS, Pass
-from fastnn._kernels.window cimport Plan, Strip, Weights, WindowOp, output_of
+from fastnn._kernels.window cimport Plan, Strip, Weights, WindowOp, output_of, output_pixels
 
 cnp.import_array()
 
@@ -25,7 +25,7 @@ cdef class Forward(Pass):
         do not even repay the packing."""
         cdef Plan* plan = &self.plan
         cdef WindowOp op = self.op
-        cdef Py_ssize_t pixels = plan.samples * op.down.out * op.across.out, even
+        cdef Py_ssize_t pixels = output_pixels(op, plan.samples), even
         if op.mixing_size and repeated:
             self.packed = weights.packed_for(op)
         elif op.mixing_size and (
@@ -109,7 +109,7 @@ def forward(
     job.begin(op, weights, len(x))
     plan.x = x.source(plan.samples * op.down.size * op.across.size, op.channels)
     out = empty((plan.samples,) + op.out_shape)
-    cdef Py_ssize_t pixels = plan.samples * op.down.out * op.across.out
+    cdef Py_ssize_t pixels = output_pixels(op, plan.samples)
     plan.out = floats(out, pixels * op.filters)
     job.addend = floats(addend, pixels * op.filters)
     if choices is not None:

@@ -87,6 +87,10 @@ cdef inline Py_ssize_t* as_table(float* work) noexcept nogil:
     return <Py_ssize_t*>work
 
 
+cdef inline Py_ssize_t output_pixels(WindowOp op, Py_ssize_t samples) noexcept nogil:
+    return samples * op.down.out * op.across.out
+
+
 cdef inline Index patches(const Strip* strip) noexcept nogil:
     return Index(0, strip.pixel_offsets)
 

@@ -45,7 +45,7 @@ from fastnn._kernels.toom cimport (
     transform,
     whole_square,
 )
-from fastnn._kernels.window cimport Plan, Strip, WindowOp, output_of
+from fastnn._kernels.window cimport Plan, Strip, WindowOp, output_of, output_pixels
 
 cdef enum:  # the work buffers, each of 36 planes
     INPUTS  # (tiles, parts x channels); going back, the gradient by them replaces them
@@ -175,7 +175,7 @@ cdef class Winograd(WindowOp):
         that is one vector wide runs at two thirds of the usual speed."""
         cdef double pairs = self.channels * max(padded(self.filters), 1.5 * LANES)
         cdef double tiles = samples * tiles_in(self, 1, self.down.out)
-        cdef double pixels = samples * self.down.out * self.across.out
+        cdef double pixels = output_pixels(self, samples)
         cdef double cost = PLANES * self.parts * pairs * (tiles + FETCH_COST)
         cost += tiles * TRANSFORM_COST * (self.parts * padded(self.channels) + padded(self.filters))
         if (self.parts > 1 or self.down.dilation > 1) and self.least_scratch() > MOST_SCRATCH:

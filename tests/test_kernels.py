@@ -141,7 +141,7 @@ def test_long_sums_of_like_terms():
 def test_a_long_sum_of_like_terms_for_one_sample_and_many_units():
     layer = nn.Dense(512, insize=50_000)
     layer.load_state({"weight": np.full((50_000, 512), 0.01, np.float32)})
-    assert_close(layer.forward(np.full((1, 50_000), 0.7, np.float32))[0], np.full((1, 512), 350.0))
+    assert_close(layer.forward(np.full((1, 50_000), 0.9, np.float32))[0], np.full((1, 512), 450.0))
 
 
 @pytest.mark.parametrize("stride", [1, 2, 7])
